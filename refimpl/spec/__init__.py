@@ -1,0 +1,8 @@
+"""What each operation means, in plain float64 NumPy over all ranks' inputs.
+
+Tests compare the rest of the package with these definitions, so the two share no arithmetic.
+"""
+
+from refimpl.spec.loss import c_softmax_with_cross_entropy, cross_entropy
+
+__all__ = ["c_softmax_with_cross_entropy", "cross_entropy"]
