@@ -1,0 +1,241 @@
+"""A device context: one rank's memory and streams on one device.
+
+Everything above this layer is written against this class, and so runs on a GPU and on the CPU.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from refimpl.device import faults, interop
+from refimpl.device.observer import Observer
+from refimpl.device.stream import Event, Stream
+from refimpl.device.tensor import Storage, Tensor, check_tensor, check_writable
+from refimpl.dtypes import Array, as_dtype
+from refimpl.errors import InvalidArgumentError
+
+
+class DeviceContext(ABC):
+    """Memory and streams on one device. Each rank has its own, as ``group.device``."""
+
+    #: ``"cpu"`` or ``"cuda"``.
+    kind: str
+    #: The stream on which operators run.
+    calc_stream: Stream
+    #: Where kernels report bad data: see :mod:`refimpl.device.faults`.
+    fault_words: Array
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.name = f"cuda:{index}" if self.kind == "cuda" else self.kind
+        self.observers: list[Observer] = []
+        #: Set by :meth:`fail`. From then on no result on this device can be trusted.
+        self.failure: BaseException | None = None
+        self.closed = False
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+
+    @cached_property
+    def fault_address(self) -> int:
+        """The address of :attr:`fault_words`, for kernels."""
+        return self.fault_words.ctypes.data
+
+    def make_current(self) -> None:  # noqa: B027
+        """Direct the calling thread's CUDA calls at this device. On the CPU it does nothing."""
+
+    # Memory
+
+    def empty(
+        self, shape: int | Sequence[int], dtype: DTypeLike, stream: Stream | None = None
+    ) -> Tensor:
+        """Allocate a contiguous tensor, in the order of ``stream`` (default: the calc stream)."""
+        dtype = as_dtype(dtype)
+        lengths = _as_shape(shape)
+        storage, address = self._allocate(
+            math.prod(lengths) * dtype.itemsize, stream or self.calc_stream
+        )
+        tensor = Tensor(self, storage, address, dtype, lengths)
+        for observer in self.observers:
+            observer.allocated(tensor)
+        return tensor
+
+    def array(self, host_data: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+        """Copy host data into a new contiguous tensor. The caller may then change the original."""
+        host = _as_host_array(host_data, dtype)
+        tensor = self.empty(host.shape, host.dtype)
+        self._fill(tensor, host)
+        return tensor
+
+    def wrap(self, obj: Any) -> Tensor:
+        """View another library's array on this device, by DLPack and without a copy."""
+        if isinstance(obj, Tensor) and obj.device is self:
+            return obj
+        if not hasattr(obj, "__dlpack__"):
+            raise InvalidArgumentError(
+                f"cannot wrap a {type(obj).__name__}, which has no __dlpack__; "
+                f"copy it with device.array(...)"
+            )
+        if tuple(obj.__dlpack_device__()) != (interop.DEVICE_TYPES[self.kind], self.index):
+            raise InvalidArgumentError(
+                f"cannot wrap this {type(obj).__name__}: its memory is not on {self.name}"
+            )
+        if isinstance(obj, np.ndarray):
+            memory = interop.from_numpy(obj)
+        else:
+            try:
+                # Given our stream, the producer makes it wait for the work that fills the array.
+                capsule = obj.__dlpack__(stream=self._dlpack_stream())
+            except BufferError as error:
+                raise InvalidArgumentError(f"cannot wrap this array: {error}") from None
+            memory = interop.from_dlpack(capsule)
+        storage = Storage(memory.owner, writable=memory.writable)
+        return Tensor(self, storage, memory.address, memory.dtype, memory.shape, memory.strides)
+
+    def copy(self, dst: Tensor, src: Tensor | ArrayLike, stream: Stream | None = None) -> None:
+        """Enqueue a copy of a tensor, or of host data, on ``stream`` (default: the calc stream).
+
+        Shapes and types must match. On a GPU each tensor must be contiguous, or be evenly spaced
+        rows that are; :func:`refimpl.ops.contiguous` takes any layout.
+        """
+        stream = stream or self.calc_stream
+        check_writable("dst", check_tensor("dst", dst, self))
+        source = src if isinstance(src, Tensor) else _as_host_array(src, None)
+        if (source.shape, source.dtype) != (dst.shape, dst.dtype):
+            raise InvalidArgumentError(
+                f"cannot copy {source.dtype.name}{list(source.shape)} into {dst}: "
+                f"the shapes and types must match"
+            )
+        if not isinstance(source, Tensor):
+            self._upload(dst, source, stream)
+        elif not check_tensor("src", source, self).is_same_view(dst):
+            if source.overlaps(dst):
+                raise InvalidArgumentError("dst and src overlap; copy through a third tensor")
+            self._copy(dst, source, stream)
+
+    def to_host(self, tensor: Tensor) -> Array:
+        """Wait for the calc stream, then return a contiguous copy of ``tensor`` on the host."""
+        self.calc_stream.synchronize()
+        for observer in self.observers:
+            observer.host_read(tensor)
+        return self._download(tensor)
+
+    # Streams
+
+    def new_stream(self, name: str) -> Stream:
+        """Make a stream. Its name shows in race reports and timelines."""
+        self.check_usable()
+        stream = self._new_stream(name)
+        self._streams.add(stream)
+        return stream
+
+    @abstractmethod
+    def new_event(self, timing: bool = False) -> Event:
+        """Make an event. Only events made with ``timing`` can measure time."""
+
+    @contextmanager
+    def use_stream(self, stream: Stream) -> Iterator[None]:
+        """Make ``stream`` the calc stream inside a ``with`` block. This adds no ordering."""
+        previous, self.calc_stream = self.calc_stream, stream
+        try:
+            yield
+        finally:
+            self.calc_stream = previous
+
+    def synchronize(self) -> None:
+        """Block the host until every stream of this context has drained."""
+        for stream in list(self._streams):
+            stream.synchronize()
+
+    # Errors and the end
+
+    def fail(self, error: BaseException) -> None:
+        """Make every later enqueue and host wait raise ``error``. The first failure stands."""
+        self.failure = self.failure or error
+
+    def check_usable(self) -> None:
+        """Raise if this context has failed or is closed."""
+        if self.failure is not None:
+            raise self.failure
+        if self.closed:
+            raise InvalidArgumentError(f"this {self.name} device context is closed")
+
+    def after_host_wait(self, finished: Stream | Event) -> None:
+        """End a host wait: raise what went wrong meanwhile, so no bad result passes as good."""
+        if self.failure is not None:
+            raise self.failure
+        for observer in self.observers:
+            observer.host_waited(finished)
+        for stream in list(self._streams):
+            stream.release_finished()
+        faults.raise_reported(self.fault_words)
+
+    def close(self) -> None:
+        """Let the streams finish, and stop them. Tensors can still be read."""
+        self.closed = True
+        for stream in list(self._streams):
+            stream.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error_type is None:
+                self.synchronize()
+        finally:
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"DeviceContext({self.name})"
+
+    # What each device supplies
+
+    def _fill(self, new: Tensor, host: Array) -> None:
+        self._upload(new, host, self.calc_stream)
+
+    def _dlpack_stream(self) -> int | None:
+        return None
+
+    @abstractmethod
+    def _new_stream(self, name: str) -> Stream: ...
+
+    @abstractmethod
+    def _allocate(self, nbytes: int, stream: Stream) -> tuple[Storage, int]: ...
+
+    @abstractmethod
+    def _copy(self, dst: Tensor, src: Tensor, stream: Stream) -> None: ...
+
+    @abstractmethod
+    def _upload(self, dst: Tensor, host: Array, stream: Stream) -> None: ...
+
+    @abstractmethod
+    def _download(self, tensor: Tensor) -> Array: ...
+
+
+def _as_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        lengths = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
+        if min(lengths, default=0) >= 0:
+            return lengths
+    except TypeError:
+        pass
+    raise InvalidArgumentError(f"a shape is made of whole numbers from 0 up, not {shape!r}")
+
+
+def _as_host_array(data: ArrayLike, dtype: DTypeLike | None) -> Array:
+    if isinstance(data, Tensor):
+        raise InvalidArgumentError("this is a Tensor already; use device.copy(dst, src)")
+    try:
+        host = np.asarray(data)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"cannot read this as an array on the host: {error}") from None
+    return host.astype(as_dtype(host.dtype if dtype is None else dtype), copy=False)

@@ -1,0 +1,177 @@
+"""The CPU as a device. Each stream is a thread, so a missing wait is a real race here too."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import cast
+
+import numpy as np
+
+from refimpl.device import faults
+from refimpl.device.context import DeviceContext
+from refimpl.device.stream import Event, Stream
+from refimpl.device.tensor import Storage, Tensor
+from refimpl.dtypes import Array
+from refimpl.sharding import shard_range
+
+#: Like a GPU's launch queue, a stream holds back a host that is this far ahead of it.
+MAX_PENDING = 1024
+_ALIGNMENT = 64
+
+
+def usable_cores() -> int:
+    """Count the cores on which this process may run."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class CpuEvent(Event):
+    """A stream, and how many pieces of work it had been given."""
+
+    def __init__(self, device: DeviceContext, timing: bool) -> None:
+        super().__init__(device)
+        self.timing = timing
+        self.time = 0.0
+        self.stream: CpuStream | None = None
+        self.count = 0
+
+    def poll(self) -> bool:
+        return self.stream is None or self.stream.finished >= self.count
+
+    def seconds_since(self, earlier: Event) -> float:
+        return self.time - cast(CpuEvent, earlier).time
+
+    def block(self) -> None:
+        if self.stream is not None:
+            self.stream.block_until(self.count)
+
+
+class CpuStream(Stream):
+    """A queue and the thread that works through it."""
+
+    def __init__(self, device: DeviceContext, name: str) -> None:
+        super().__init__(device, name)
+        self.submitted = 0
+        self.finished = 0
+        self._queue: queue.SimpleQueue[tuple[Callable[[], object], Sequence[Tensor]] | None]
+        self._queue = queue.SimpleQueue()
+        self._submitting = threading.Lock()
+        self._progress = threading.Condition()
+        self._thread: threading.Thread | None = None
+
+    def block_until(self, count: int) -> None:
+        """Block the calling thread until ``count`` pieces of work are done."""
+        if self.finished < count:
+            with self._progress:
+                self._progress.wait_for(lambda: self.finished >= count)
+
+    def release_finished(self) -> None:
+        """The thread has already let go of them."""
+
+    def close(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            self._queue.put(None)
+            # After a failure, work that is stuck in the user's code must not hide the error.
+            thread.join(None if self.device.failure is None else 1.0)
+
+    def _submit(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> None:
+        if self.submitted - self.finished >= MAX_PENDING:
+            self.block_until(self.submitted - MAX_PENDING // 2)
+        with self._submitting:
+            if self._thread is None:
+                name = f"refimpl stream {self.name}"
+                self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+                self._thread.start()
+            self.submitted += 1
+            self._queue.put((work, tensors))
+
+    def _serve(self) -> None:
+        while (item := self._queue.get()) is not None:
+            try:
+                if self.device.failure is None:
+                    item[0]()
+            except BaseException as error:
+                self.device.fail(error)
+            del item  # Lets go of the tensors before anyone hears that the work is done.
+            with self._progress:
+                self.finished += 1
+                self._progress.notify_all()
+
+    def _record(self, event: Event) -> None:
+        mark = cast(CpuEvent, event)
+        if mark.timing:
+            self._submit(lambda: setattr(mark, "time", time.perf_counter()), ())
+        mark.stream, mark.count = self, self.submitted
+
+    def _wait(self, event: Event) -> None:
+        mark = cast(CpuEvent, event)
+        # Read now: recording the event again must not move a wait that is already enqueued.
+        other, count = mark.stream, mark.count
+        if other is not None and other is not self and other.finished < count:
+            self._submit(lambda: other.block_until(count), ())
+
+    def _drain(self) -> None:
+        self.block_until(self.submitted)
+
+
+class CpuDevice(DeviceContext):
+    """Host memory, with kernels spread over ``threads`` threads (default: every core)."""
+
+    kind = "cpu"
+
+    def __init__(self, threads: int | None = None) -> None:
+        super().__init__(0)
+        self.threads = threads or usable_cores()
+        self.fault_words = np.zeros(faults.WORDS, np.int64)
+        self._pool = ThreadPoolExecutor(usable_cores(), "refimpl kernel")
+        self.calc_stream = self.new_stream("calc")
+
+    def new_event(self, timing: bool = False) -> Event:
+        return CpuEvent(self, timing)
+
+    def run_split(self, work: Callable[[int, int], object], items: int, parts: int) -> None:
+        """Call ``work(start, stop)`` on up to ``parts`` ranges of ``items`` at the same time."""
+        parts = max(1, min(parts, items, self.threads))
+        first, *rest = (shard_range(items, part, parts) for part in range(parts))
+        others = [self._pool.submit(work, *bounds) for bounds in rest]
+        try:
+            work(*first)
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
+
+    def close(self) -> None:
+        super().close()
+        self._pool.shutdown()
+
+    def _new_stream(self, name: str) -> Stream:
+        return CpuStream(self, name)
+
+    def _allocate(self, nbytes: int, stream: Stream) -> tuple[Storage, int]:
+        block = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        address = block.ctypes.data
+        return Storage(block, stream), address + -address % _ALIGNMENT
+
+    def _fill(self, new: Tensor, host: Array) -> None:
+        # No stream knows this memory yet, so the host may write it, which saves a second copy.
+        np.copyto(new.unsafe_view(), host)
+
+    def _copy(self, dst: Tensor, src: Tensor, stream: Stream) -> None:
+        stream.enqueue(
+            "copy", lambda: np.copyto(dst.unsafe_view(), src.unsafe_view()), [src], [dst]
+        )
+
+    def _upload(self, dst: Tensor, host: Array, stream: Stream) -> None:
+        snapshot = host.copy()
+        stream.enqueue("copy from host", lambda: np.copyto(dst.unsafe_view(), snapshot), [], [dst])
+
+    def _download(self, tensor: Tensor) -> Array:
+        return tensor.unsafe_view().copy()
