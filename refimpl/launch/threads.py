@@ -1,0 +1,62 @@
+"""Ranks as threads of this process."""
+
+import queue
+import threading
+import time
+from typing import Any
+
+from refimpl.comm.store import MemoryStore
+from refimpl.comm.world import World
+from refimpl.device.cpu import CpuDevice, usable_cores
+from refimpl.errors import PeerFailedError
+from refimpl.launch.rank import Job, name_rank, run_rank
+from refimpl.local import LocalCommContext
+
+#: How long failed ranks get to reach their next call, at which they stop.
+_GRACE_SECONDS = 3.0
+
+
+def run_threads(job: Job) -> list[Any]:
+    """Run the job, and return each rank's result."""
+    store = MemoryStore(job.timeout)
+    threads_each = max(1, usable_cores() // job.nranks)
+    worlds = [
+        World(rank, job.nranks, store, CpuDevice(threads_each), LocalCommContext, job.timeout)
+        for rank in range(job.nranks)
+    ]
+    results: list[Any] = [None] * job.nranks
+    endings: queue.SimpleQueue[tuple[int, BaseException | None]] = queue.SimpleQueue()
+
+    def live(world: World) -> None:
+        try:
+            results[world.rank] = run_rank(job, world)
+            endings.put((world.rank, None))
+        except BaseException as error:
+            endings.put((world.rank, error))  # Before closing, so the cause precedes its effects.
+            world.fail(error)
+        finally:
+            world.close()
+
+    threads = [
+        threading.Thread(target=live, args=(w,), name=f"refimpl rank {w.rank}", daemon=True)
+        for w in worlds
+    ]
+    for thread in threads:
+        thread.start()
+    culprit = "the caller of spawn"
+    try:
+        for _ in threads:
+            rank, error = endings.get()
+            if error is not None:
+                culprit = f"rank {rank}"
+                raise name_rank(error, rank)
+    except BaseException as error:
+        for world in worlds:
+            world.fail(PeerFailedError(f"{culprit} raised {type(error).__name__}"))
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        raise
+    for thread in threads:
+        thread.join()
+    return results

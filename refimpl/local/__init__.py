@@ -1,0 +1,5 @@
+"""The ``local`` back end: CPU ranks that are threads of one process."""
+
+from refimpl.local.context import LocalCommContext
+
+__all__ = ["LocalCommContext"]

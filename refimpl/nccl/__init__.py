@@ -1,0 +1,5 @@
+"""The ``nccl`` back end: one process per rank, on NVIDIA GPUs. Importing it loads nccl4py."""
+
+from refimpl.nccl.context import NcclCommContext
+
+__all__ = ["NcclCommContext"]

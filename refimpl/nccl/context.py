@@ -1,0 +1,100 @@
+"""NCCL through nccl4py's raw bindings, which take addresses and stream handles."""
+
+from collections.abc import Callable
+
+from nccl.bindings import nccl
+
+from refimpl import dtypes
+from refimpl.comm.context import CommContext
+from refimpl.device import Stream, Tensor
+from refimpl.errors import PeerFailedError, RefimplError
+
+_TYPES = {
+    dtypes.float16: nccl.DataType.Float16,
+    dtypes.bfloat16: nccl.DataType.Bfloat16,
+    dtypes.float32: nccl.DataType.Float32,
+    dtypes.float64: nccl.DataType.Float64,
+    dtypes.int8: nccl.DataType.Int8,
+    dtypes.uint8: nccl.DataType.Uint8,
+    dtypes.int32: nccl.DataType.Int32,
+    dtypes.int64: nccl.DataType.Int64,
+    dtypes.bool_: nccl.DataType.Uint8,
+}
+_OPS = {
+    "sum": nccl.RedOp.Sum,
+    "prod": nccl.RedOp.Prod,
+    "max": nccl.RedOp.Max,
+    "min": nccl.RedOp.Min,
+    "avg": nccl.RedOp.Avg,
+}
+
+
+class NcclCommContext(CommContext):
+    """An ``ncclComm_t``."""
+
+    backend = "nccl"
+
+    @classmethod
+    def new_unique_id(cls) -> bytes:
+        return bytes(nccl.get_unique_id())
+
+    def connect(self, unique_id: bytes) -> None:
+        self.device.make_current()
+        self._comm = nccl.comm_init_rank(self.size, bytearray(unique_id), self.rank)
+
+    def disconnect(self, abort: bool) -> None:
+        (nccl.comm_abort if abort else nccl.comm_destroy)(self._comm)
+
+    def async_error(self) -> str | None:
+        status = nccl.comm_get_async_error(self._comm)
+        return None if status == nccl.Result.Success else str(nccl.get_error_string(status))
+
+    def all_reduce(self, out: Tensor, x: Tensor, op: str, stream: Stream) -> None:
+        kind = _TYPES[x.dtype]
+        self._call(nccl.all_reduce, stream, x.address, out.address, x.size, kind, _OPS[op])
+
+    def reduce(self, out: Tensor | None, x: Tensor, op: str, root: int, stream: Stream) -> None:
+        target, kind = (out or x).address, _TYPES[x.dtype]
+        self._call(nccl.reduce, stream, x.address, target, x.size, kind, _OPS[op], root)
+
+    def reduce_scatter(self, out: Tensor, x: Tensor, op: str, stream: Stream) -> None:
+        kind = _TYPES[x.dtype]
+        self._call(nccl.reduce_scatter, stream, x.address, out.address, out.size, kind, _OPS[op])
+
+    def all_gather(self, out: Tensor, x: Tensor, stream: Stream) -> None:
+        self._call(nccl.all_gather, stream, x.address, out.address, x.size, _TYPES[x.dtype])
+
+    def broadcast(self, out: Tensor, x: Tensor | None, root: int, stream: Stream) -> None:
+        source = (x or out).address
+        self._call(nccl.broadcast, stream, source, out.address, out.size, _TYPES[out.dtype], root)
+
+    def send(self, x: Tensor, peer: int, stream: Stream) -> None:
+        self._call(nccl.send, stream, x.address, x.size, _TYPES[x.dtype], peer)
+
+    def recv(self, out: Tensor, peer: int, stream: Stream) -> None:
+        self._call(nccl.recv, stream, out.address, out.size, _TYPES[out.dtype], peer)
+
+    def group_start(self) -> None:
+        nccl.group_start()
+
+    def group_end(self) -> None:
+        try:
+            nccl.group_end()
+        except nccl.NCCLError as error:
+            raise self._failure(error) from error
+
+    def _call(self, function: Callable[..., None], stream: Stream, *arguments: int) -> None:
+        try:
+            function(*arguments, self._comm, stream.handle)
+        except nccl.NCCLError as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: Exception) -> BaseException:
+        """After an error NCCL's communicator is of no more use, so the device fails with it."""
+        remote = getattr(error, "status", None) in (
+            nccl.Result.RemoteError,
+            nccl.Result.SystemError,
+        )
+        kind = PeerFailedError if remote else RefimplError
+        self.device.fail(kind(f"NCCL failed on rank {self.world.rank}: {error}"))
+        return self.device.failure or error
