@@ -1,0 +1,38 @@
+"""A reference implementation of the stack under tensor-parallel training.
+
+Importing it loads neither Numba nor CUDA; each is loaded when it is first needed.
+"""
+
+from refimpl import ops
+from refimpl.comm import ProcessGroup, Task
+from refimpl.device import Tensor, open_device
+from refimpl.errors import (
+    BackendUnavailableError,
+    CommMismatchError,
+    CommTimeoutError,
+    InvalidArgumentError,
+    PeerFailedError,
+    RaceError,
+    RefimplError,
+)
+from refimpl.launch import spawn
+from refimpl.sharding import shard_range
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendUnavailableError",
+    "CommMismatchError",
+    "CommTimeoutError",
+    "InvalidArgumentError",
+    "PeerFailedError",
+    "ProcessGroup",
+    "RaceError",
+    "RefimplError",
+    "Task",
+    "Tensor",
+    "open_device",
+    "ops",
+    "shard_range",
+    "spawn",
+]

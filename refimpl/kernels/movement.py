@@ -1,0 +1,106 @@
+"""Copies between any two layouts, on the device."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from refimpl import dtypes
+from refimpl.device import Tensor
+from refimpl.device.layout import collapse
+from refimpl.errors import InvalidArgumentError
+from refimpl.kernels.launch import for_each_row
+from refimpl.kernels.primitives import load_float, load_int, store, store_int
+from refimpl.kernels.rows import NO_ROWS, Rows, as_rows, column_step, row_address
+from refimpl.kernels.template import SIZE, Variant, device_function
+
+
+class Copy(NamedTuple):
+    """Rows of ``width`` items to move."""
+
+    dst: Rows
+    src: Rows
+    width: int
+    #: For a conversion, the source's place in ``dtypes.FLOATS``.
+    kind: int
+
+
+@device_function
+def copy(row: int, first: int, step: int, job: Copy) -> None:
+    """Move bits, whatever they stand for."""
+    dst, src = row_address(job.dst, row), row_address(job.src, row)
+    for column in range(first, job.width, step):
+        bits = load_int(src + column * column_step(job.src), SIZE)
+        store_int(dst + column * column_step(job.dst), SIZE, bits)
+
+
+@device_function
+def convert(row: int, first: int, step: int, job: Copy) -> None:
+    """Move floats from one type to another."""
+    dst, src = row_address(job.dst, row), row_address(job.src, row)
+    for column in range(first, job.width, step):
+        value = load_float(src + column * column_step(job.src), job.kind)
+        store(dst + column * column_step(job.dst), value)
+
+
+def copy_into(dst: Tensor, src: Tensor) -> None:
+    """Enqueue ``dst[...] = src``. They have one shape, and one type unless both are floats."""
+    if dst.size == 0:
+        return
+    dst_size, src_size = dst.dtype.itemsize, src.dtype.itemsize
+    axes = [
+        (n, a * dst_size, b * src_size) for n, a, b in collapse(dst.shape, dst.strides, src.strides)
+    ]
+    *outer, runs, rows, columns = [(1, 0, 0)] * (3 - len(axes)) + axes
+    if dst.dtype == src.dtype:
+        dense = columns[1:] == (dst_size, dst_size)
+        if dense:  # Move the widest words that divide every address and step.
+            steps = [step for axis in (*outer, runs, rows) for step in axis[1:]]
+            word = int(np.gcd.reduce([8, columns[0] * dst_size, dst.address, src.address, *steps]))
+            columns, dst_size = (columns[0] * dst_size // word, word, word), word
+        function, kind = copy, 0
+        variant = Variant(np.dtype(f"i{dst_size}"), strided=not dense)
+    else:
+        function, kind = convert, dtypes.FLOATS.index(src.dtype)
+        variant = Variant(dst.dtype, strided=True)
+
+    # A kernel walks three axes. The rare ones beyond those take a launch for each index.
+    for index in np.ndindex(*(axis[0] for axis in outer)):
+        dst_rows, src_rows = (
+            Rows(
+                tensor.address + sum(i * axis[side] for i, axis in zip(index, outer, strict=True)),
+                rows[0],
+                runs[side],
+                rows[side],
+                columns[side],
+            )
+            for side, tensor in ((1, dst), (2, src))
+        )
+        job = Copy(dst_rows, src_rows, columns[0], kind)
+        for_each_row(function, variant, (runs[0] * rows[0], columns[0]), job, (src,), (dst,))
+
+
+def contiguous(x: Tensor, dtype: dtypes.DType | None = None) -> Tensor:
+    """Return ``x`` if it is contiguous and of type ``dtype``, else a copy that is."""
+    dtype = x.dtype if dtype is None else dtype
+    if x.is_contiguous and x.dtype == dtype:
+        return x
+    result = x.device.empty(x.shape, dtype)
+    copy_into(result, x)
+    return result
+
+
+def rows_of(x: Tensor, has_columns: bool = True, may_copy: bool = True) -> tuple[Tensor, Rows]:
+    """Describe ``x`` to a kernel, or a contiguous copy if its rows are too scattered for that."""
+    rows = as_rows(x, has_columns)
+    if rows is not None:
+        return x, rows
+    if not may_copy:
+        raise InvalidArgumentError(f"out has more than two unevenly spaced leading axes: {x}")
+    return rows_of(contiguous(x), has_columns)
+
+
+def per_row(x: Tensor) -> tuple[Tensor, Rows]:
+    """Like :func:`rows_of`, for one item a row. A single item stands for every row."""
+    if x.size == 1:
+        return x, NO_ROWS._replace(address=x.address)
+    return rows_of(x, has_columns=False)

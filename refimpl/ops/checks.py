@@ -1,0 +1,117 @@
+"""Argument checks that the losses share. Each refuses before anything is enqueued."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from refimpl import dtypes
+from refimpl.comm import ProcessGroup
+from refimpl.device import DeviceContext, Tensor
+from refimpl.device.layout import Shape
+from refimpl.device.tensor import check_tensor, check_writable
+from refimpl.errors import InvalidArgumentError
+from refimpl.kernels.movement import contiguous
+
+#: Scales, caps and weights of the z-loss stay well inside float32, in which they are applied.
+LARGEST_OPTION = 1e18
+
+
+def logits_and_labels(logits: Tensor, labels: Tensor, device: DeviceContext | None) -> None:
+    """Check ``[..., width]`` floats against ``[...]`` or ``[..., 1]`` integers."""
+    check_tensor("logits", logits, device)
+    check_tensor("labels", labels, logits.device)
+    if logits.dtype not in dtypes.FLOATS:
+        raise InvalidArgumentError(f"logits must be {dtypes.names(dtypes.FLOATS)}, not {logits}")
+    if labels.dtype not in dtypes.LABELS:
+        raise InvalidArgumentError(f"labels must be {dtypes.names(dtypes.LABELS)}, not {labels}")
+    if not logits.shape:
+        raise InvalidArgumentError("logits must have the shape [..., width], but are a scalar")
+    batch = logits.shape[:-1]
+    if labels.shape != batch and labels.shape != (*batch, 1):
+        raise InvalidArgumentError(
+            f"logits of shape {list(logits.shape)} need labels of shape {list(batch)} or "
+            f"{[*batch, 1]}, not {list(labels.shape)}"
+        )
+
+
+def group_device(group: ProcessGroup | None) -> DeviceContext | None:
+    """Return the device of a group, if there is one."""
+    if group is None:
+        return None
+    if not isinstance(group, ProcessGroup):
+        raise InvalidArgumentError(f"group must be a ProcessGroup or None, not {group!r}")
+    return group.device
+
+
+def whole_number(name: str, value: Any, low: int = -(2**63) + 1, high: int = 2**62) -> int:
+    """Check an integer from ``low`` to ``high``."""
+    if (type(value) is int or isinstance(value, np.integer)) and low <= value <= high:
+        return int(value)
+    wanted = "a 64-bit integer" if low < 0 else f"an integer from {low} up"
+    raise InvalidArgumentError(f"{name} must be {wanted}, not {value!r}")
+
+
+def number(name: str, value: Any, low: float, high: float = LARGEST_OPTION) -> float:
+    """Check a number from ``low`` to ``high``."""
+    if (type(value) is float or isinstance(value, numbers.Real)) and low <= float(value) <= high:
+        return float(value)
+    raise InvalidArgumentError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
+
+
+def choice(name: str, value: Any, *allowed: str) -> str:
+    """Check one of a few words."""
+    if isinstance(value, str) and value in allowed:
+        return value
+    raise InvalidArgumentError(f"{name} must be {' or '.join(map(repr, allowed))}, not {value!r}")
+
+
+def reals(name: str, value: Any, logits: Tensor) -> Tensor:
+    """Return floats from a tensor or from the host, in the type of the logits' arithmetic."""
+    real = dtypes.compute_dtype(logits.dtype)
+    if not isinstance(value, Tensor):
+        try:
+            return logits.device.array(np.asarray(value, real))
+        except (TypeError, ValueError):
+            raise InvalidArgumentError(f"{name} must be a Tensor or numbers") from None
+    if check_tensor(name, value, logits.device).dtype not in dtypes.FLOATS:
+        raise InvalidArgumentError(f"{name} must be {dtypes.names(dtypes.FLOATS)}, not {value}")
+    return value if value.dtype == real else contiguous(value, real)
+
+
+def upstream_for(upstream: Any, loss_shape: Shape, logits: Tensor) -> Tensor | None:
+    """Check the gradient of a loss: one number for each of its items, or one for all."""
+    if upstream is None:
+        return None
+    checked = reals("upstream", upstream, logits)
+    if checked.shape not in (loss_shape, (), (*loss_shape, 1)):
+        raise InvalidArgumentError(
+            f"upstream must be a scalar or have the loss's shape, {list(loss_shape)}, "
+            f"not {list(checked.shape)}"
+        )
+    return checked
+
+
+def gradient_out(out: Tensor | None, like: Tensor, *others: Tensor | None) -> Tensor:
+    """Allocate a gradient, or check ``out``: it may be ``like`` itself, but overlap no input."""
+    if out is None:
+        return like.device.empty(like.shape, like.dtype)
+    check_writable("out", check_tensor("out", out, like.device))
+    if (out.shape, out.dtype) != (like.shape, like.dtype):
+        raise InvalidArgumentError(f"out is {out}, but must have the shape and type of {like}")
+    inputs = others if out.is_same_view(like) else (like, *others)
+    if any(tensor is not None and out.overlaps(tensor) for tensor in inputs):
+        raise InvalidArgumentError(
+            "out overlaps an input, other than by being the logits themselves"
+        )
+    return out
+
+
+def nonzero_scale(value: float) -> float:
+    """Refuse a scale so small that float32 would turn it into 0."""
+    if value and math.fabs(value) < 1 / LARGEST_OPTION:
+        raise InvalidArgumentError(
+            f"logit_scale must be 0 or at least 1e-18 in size, not {value!r}"
+        )
+    return value
