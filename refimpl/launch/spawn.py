@@ -1,5 +1,6 @@
 """Run a function once per rank, on this machine."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -22,6 +23,8 @@ def spawn(
     args: Sequence[Any] = (),
     backend: str = "auto",
     timeout: float = DEFAULT_TIMEOUT,
+    debug: bool = False,
+    trace: str | os.PathLike[str] | None = None,
 ) -> list[Result]:
     """Call ``fn(group, *args)`` on each of ``nranks`` ranks, and return the results in rank order.
 
@@ -32,5 +35,5 @@ def spawn(
         raise InvalidArgumentError(f"nranks must be from 1 to {MAX_RANKS}, not {nranks!r}")
     if not timeout > 0:
         raise InvalidArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    job = Job(fn, tuple(args), nranks, backends.choose(backend), timeout)
+    job = Job(fn, tuple(args), nranks, backends.choose(backend), timeout, debug, trace)
     return run_threads(job) if job.backend == "local" else run_processes(job)
