@@ -45,6 +45,7 @@ class Lowering:
             "none": types.none,
             "bool": types.boolean,
             "int": types.int64,
+            "int32": types.int32,
             "real": real,
             "bits": getattr(types, f"int{real.bitwidth}"),
             "values": types.UniTuple(real, self.lanes),
@@ -111,7 +112,7 @@ class Lowering:
     def _from_half(self, b: Any, bits: Any) -> Any:
         raise NotImplementedError
 
-    def _narrow(self, b: Any, value: Any) -> Any:
+    def _round(self, b: Any, value: Any) -> Any:
         """Round a real to an element's bits. Targets override this for float16."""
         if self.dtype != dtypes.bfloat16:
             return b.bitcast(value, self.element)
@@ -126,7 +127,7 @@ class Lowering:
 
     @primitive("none", "int", "real")
     def store(self, b: Any, address: Any, value: Any) -> None:
-        b.store(self._narrow(b, value), self._pointer(b, address, self.element))
+        b.store(self._round(b, value), self._pointer(b, address, self.element))
 
     @primitive("real", "int", "int")
     def load_real(self, b: Any, array: Any, index: Any) -> Any:
@@ -161,6 +162,14 @@ class Lowering:
 
         self._choose(b, size, VOID, {n: lambda n=n: case(n) for n in (1, 2, 4, 8)})
 
+    @primitive("int32", "int")
+    def narrow(self, b: Any, count: Any) -> Any:
+        return b.trunc(count, I32)
+
+    @primitive("int", "int", "int")
+    def divide(self, b: Any, x: Any, y: Any) -> Any:
+        return b.zext(b.udiv(b.trunc(x, I32), b.trunc(y, I32)), I64)
+
     @primitive("bool", "int")
     def claim(self, b: Any, address: Any) -> Any:
         was = b.atomic_rmw("xchg", self._pointer(b, address, I64), I64(1), "monotonic")
@@ -173,10 +182,10 @@ class CpuLowering(Lowering):
     def _from_half(self, b: Any, bits: Any) -> Any:
         return b.fpext(b.bitcast(bits, HALF), F32)
 
-    def _narrow(self, b: Any, value: Any) -> Any:
+    def _round(self, b: Any, value: Any) -> Any:
         if self.dtype == dtypes.float16:
             return b.bitcast(b.fptrunc(value, HALF), I16)
-        return super()._narrow(b, value)
+        return super()._round(b, value)
 
     @primitive("none")
     def fence(self, b: Any) -> None:
@@ -252,10 +261,10 @@ class GpuLowering(Lowering):
     def _from_half(self, b: Any, bits: Any) -> Any:
         return self._ptx(b, "cvt.f32.f16 $0, $1;", "=f,h", F32, bits)
 
-    def _narrow(self, b: Any, value: Any) -> Any:
+    def _round(self, b: Any, value: Any) -> Any:
         if self.dtype == dtypes.float16:
             return self._ptx(b, "cvt.rn.f16.f32 $0, $1;", "=h,f", I16, value)
-        return super()._narrow(b, value)
+        return super()._round(b, value)
 
     @primitive("none")
     def fence(self, b: Any) -> None:
@@ -315,7 +324,7 @@ class GpuLowering(Lowering):
 
     def _pack_pair(self, b: Any, low: Any, high: Any) -> Any:
         if self.capability < (8, 0):
-            halves = self._narrow(b, low), self._narrow(b, high)
+            halves = self._round(b, low), self._round(b, high)
             return self._ptx(b, "mov.b32 $0, {$1, $2};", "=r,h,h", I32, *halves)
         pair = "bf16x2" if self.dtype == dtypes.bfloat16 else "f16x2"
         return self._ptx(b, f"cvt.rn.{pair}.f32 $0, $1, $2;", "=r,f,f", I32, high, low)

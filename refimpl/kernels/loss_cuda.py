@@ -10,6 +10,7 @@ from refimpl.kernels.message import write_message
 from refimpl.kernels.passes import (
     Span,
     Split,
+    Target,
     correct_label,
     logits_span,
     scan,
@@ -35,7 +36,7 @@ from refimpl.kernels.row_math import (
     scale,
     upstream_of,
 )
-from refimpl.kernels.rows import load_label
+from refimpl.kernels.rows import column_step, load_label, row_address
 from refimpl.kernels.team import WARP, is_leader, leave_team, merge_team, my_row, sum_lanes
 from refimpl.kernels.template import STAGED, device_function
 
@@ -51,7 +52,7 @@ def statistics(shard: Shard, options: Options, message: int, split: Split) -> No
     label = load_label(shard.labels, row)
     picked, stats = pick(shard, row, label, options), no_columns()
     if label != options.ignore_index:
-        stats = scan(logits_span(shard, row, split), shard.vocab_start, split, options)
+        stats = scan(logits_span(shard, row, split), shard.vocab_start, options)
         stats = merge_team(stats, options)
         leave_team()
     if is_leader():
@@ -65,7 +66,7 @@ def forward(shard: Shard, options: Options, results: Results, split: Split) -> N
         return
     label = load_label(shard.labels, row)
     if label != options.ignore_index:
-        forward_row(shard, row, label, logits_span(shard, row, split), split, options, results)
+        forward_row(shard, row, label, logits_span(shard, row, split), options, results)
         leave_team()
     elif is_leader():
         save_row(results, row, *ignored_row())
@@ -98,7 +99,7 @@ def forward_and_backward(
     label, upstream = load_label(shard.labels, row), upstream_of(back, row)
     if label != options.ignore_index:
         span = logits_span(shard, row, split)
-        slopes = forward_row(shard, row, label, span, split, options, results)
+        slopes = forward_row(shard, row, label, span, options, results)
         backward_row(shard, row, label, span, split, options, scale(slopes, upstream), back)
         leave_team()
     else:
@@ -109,13 +110,13 @@ def forward_and_backward(
 
 @device_function
 def forward_row(
-    shard: Shard, row: int, label: int, span: Span, split: Split, options: Options, results: Results
+    shard: Shard, row: int, label: int, span: Span, options: Options, results: Results
 ) -> Slopes:
     # Picked before the merge's barriers: after them the gradient may overwrite the logits.
     picked = pick(shard, row, label, options)
     if STAGED:
-        stage(span, split)
-    stats = merge_team(scan(span, 0, split, options), options)
+        stage(span)
+    stats = merge_team(scan(span, 0, options), options)
     loss, slopes = finish_row(stats, picked, label, shard.live, options)
     if is_leader():
         check_row(row, label, shard.live, options, results.fault)
@@ -134,8 +135,9 @@ def backward_row(
     slopes: Slopes,
     back: Backward,
 ) -> None:
-    write_gradient(span, back.grad, row, shard.vocab_start, slopes, split, options)
-    correct_label(span, back.grad, row, label - shard.vocab_start, shard.live, slopes.at_label)
+    target = Target(row_address(back.grad, row), column_step(back.grad), shard.vocab_start)
+    write_gradient(span, target, slopes, options)
+    correct_label(span, target, label, shard.live, slopes.at_label)
     if shard.live < shard.width:
         write_zeros(back.grad, row, shard.live, shard.width, split)
 

@@ -3,6 +3,9 @@
 Both are bound by memory. So a thread moves 16 bytes at a time, next to its neighbours' 16, and
 asks for four such vectors before it uses the first. A row need not start or end on a 16-byte
 boundary: the few columns at its edges go one by one.
+
+Numba widens all integers to 64 bits, which take a GPU two instructions. ``narrow`` keeps the
+loops' counters at 32.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,6 +19,7 @@ from refimpl.kernels.primitives import (
     load,
     load_staged,
     load_vector,
+    narrow,
     replace,
     splat,
     start_staging,
@@ -52,8 +56,6 @@ from refimpl.kernels.template import (
 if TYPE_CHECKING:
     from numba import cuda
 
-IN_FLIGHT = 4
-
 
 class Split(NamedTuple):
     """How a launch divides each row."""
@@ -78,17 +80,20 @@ class Span(NamedTuple):
     body: int
     #: How many edge columns this block takes.
     edges: int
+    #: Where in shared memory the vectors are staged.
+    staging: int
 
 
 @device_function
 def span_of(address: int, step: int, columns: int, split: Split) -> Span:
     """Divide ``columns`` columns, starting at ``address``, among the blocks of a row."""
-    head = 0 if STRIDED else min((-address & split.alignment - 1) // SIZE, columns)
-    vectors = (columns - head) // LANES
+    head = 0 if STRIDED else min((-address & (split.alignment - 1) & 0xFF) // SIZE, columns)
+    body = (columns - head) & -LANES
     first = cuda.blockIdx.x * split.share
-    mine = max(min(vectors - first, split.share), 0)
-    edges = columns - vectors * LANES if cuda.blockIdx.x == 0 else 0
-    return Span(address, step, head + first * LANES, mine, head, vectors * LANES, edges)
+    vectors = narrow(max(min(body // LANES - first, split.share), 0))
+    edges = narrow(columns - body if cuda.blockIdx.x == 0 else 0)
+    staging = SLOT_BYTES + cuda.threadIdx.y * split.share * VECTOR_BYTES
+    return Span(address, step, head + first * LANES, vectors, head, body, edges, staging)
 
 
 @device_function
@@ -98,82 +103,81 @@ def logits_span(shard: Shard, row: int, split: Split) -> Span:
 
 
 @device_function
+def vector_column(span: Span, vector: int) -> int:
+    return span.column + vector * LANES
+
+
+@device_function
 def edge_column(span: Span, edge: int) -> int:
     """Number the columns before the vectors, then those after them."""
     return edge if edge < span.head else edge + span.body
+
+
+@device_function
+def after(index: int) -> int:
+    """Return the next vector, or edge, that is this thread's."""
+    return narrow(index + cuda.blockDim.x)
 
 
 # Reading
 
 
 @device_function
-def stage(span: Span, split: Split) -> None:
+def stage(span: Span) -> None:
     """Copy the span to shared memory. A thread reads only what it copied, so it waits alone."""
     source = span.address + span.column * SIZE
     vector = cuda.threadIdx.x
     while vector < span.vectors:
-        start_staging(staged_offset(vector, split), source + vector * VECTOR_BYTES)
-        vector += cuda.blockDim.x
+        start_staging(span.staging + vector * VECTOR_BYTES, source + vector * VECTOR_BYTES)
+        vector = after(vector)
     finish_staging()
 
 
 @device_function
-def staged_offset(vector: int, split: Split) -> int:
-    offset: int = SLOT_BYTES + (cuda.threadIdx.y * split.share + vector) * VECTOR_BYTES
-    return offset
-
-
-@device_function
-def fetch(span: Span, vector: int, split: Split) -> Packed:
+def fetch(span: Span, vector: int) -> Packed:
     if STAGED:
-        return load_staged(staged_offset(vector, split), vector < span.vectors)
-    address = span.address + (span.column + vector * LANES) * span.step
-    return load_vector(address, vector < span.vectors)
-
-
-@device_function
-def fetch_batch(span: Span, first: int, split: Split) -> tuple[Packed, ...]:
-    """Ask for ``IN_FLIGHT`` vectors at once, so that their latencies overlap."""
-    threads = cuda.blockDim.x
-    return (
-        fetch(span, first, split),
-        fetch(span, first + threads, split),
-        fetch(span, first + 2 * threads, split),
-        fetch(span, first + 3 * threads, split),
-    )
+        return load_staged(span.staging + vector * VECTOR_BYTES, vector < span.vectors)
+    source = span.address + span.column * span.step
+    return load_vector(source + vector * (LANES * span.step), vector < span.vectors)
 
 
 # The first pass
 
 
 @device_function
-def scan(span: Span, vocab_start: int, split: Split, options: Options) -> Stats:
+def scan(span: Span, vocab_start: int, options: Options) -> Stats:
     """Return the statistics of this thread's columns."""
-    stats, threads = no_columns(), cuda.blockDim.x
-    first = cuda.threadIdx.x
-    while first < span.vectors:
-        batch = fetch_batch(span, first, split)
-        for k in range(IN_FLIGHT):
-            vector = first + k * threads
-            if vector < span.vectors:
-                column = vocab_start + span.column + vector * LANES
-                stats = absorb(stats, values_of(unpack(batch[k]), options), column, options)
-        first += IN_FLIGHT * threads
+    stats = no_columns()
+    a = cuda.threadIdx.x
+    while a < span.vectors:
+        b, c, d = after(a), after(after(a)), after(after(after(a)))
+        # All four loads go out before the first is used, so that their latencies overlap.
+        loaded = fetch(span, a), fetch(span, b), fetch(span, c), fetch(span, d)
+        stats = absorb_vector(stats, loaded[0], span, a, vocab_start, options)
+        stats = absorb_vector(stats, loaded[1], span, b, vocab_start, options)
+        stats = absorb_vector(stats, loaded[2], span, c, vocab_start, options)
+        stats = absorb_vector(stats, loaded[3], span, d, vocab_start, options)
+        a = after(d)
 
     edge = cuda.threadIdx.x
     while edge < span.edges:
         column = edge_column(span, edge)
         value = value_of(load(span.address + column * span.step), options)
         stats = absorb(stats, (value,), vocab_start + column, options)
-        edge += threads
+        edge = after(edge)
     return stats
 
 
 @device_function
-def values_of(logits: Values, options: Options) -> Values:
+def absorb_vector(
+    stats: Stats, packed: Packed, span: Span, vector: int, vocab_start: int, options: Options
+) -> Stats:
+    if vector >= span.vectors:
+        return stats
+    values = unpack(packed)
     for lane in range(LANES):
-        logits = replace(logits, lane, value_of(logits[lane], options))
-    return logits
+        values = replace(values, lane, value_of(values[lane], options))
+    return absorb(stats, values, vocab_start + vector_column(span, vector), options)
 
 
 @device_function
@@ -200,48 +204,60 @@ def absorb(stats: Stats, values: Values, column: int, options: Options) -> Stats
 # The second pass
 
 
+class Target(NamedTuple):
+    """A row of the gradient."""
+
+    address: int
+    step: int
+    #: The global id of column 0.
+    vocab_start: int
+
+
 @device_function
-def write_gradient(
-    span: Span,
-    grad: Rows,
-    row: int,
-    vocab_start: int,
-    slopes: Slopes,
-    split: Split,
-    options: Options,
-) -> None:
+def write_gradient(span: Span, target: Target, slopes: Slopes, options: Options) -> None:
     """Write the gradient of this thread's columns, as if none were the label."""
-    target, step, threads = row_address(grad, row), column_step(grad), cuda.blockDim.x
-    first = cuda.threadIdx.x
-    while first < span.vectors:
-        batch = fetch_batch(span, first, split)
-        for k in range(IN_FLIGHT):
-            vector = first + k * threads
-            if vector < span.vectors:
-                column, values = span.column + vector * LANES, unpack(batch[k])
-                for lane in range(LANES):
-                    at = vocab_start + column + lane
-                    values = replace(values, lane, gradient_of(values[lane], at, slopes, options))
-                store_vector(target + column * step, values)
-        first += IN_FLIGHT * threads
+    a = cuda.threadIdx.x
+    while a < span.vectors:
+        b, c, d = after(a), after(after(a)), after(after(after(a)))
+        loaded = fetch(span, a), fetch(span, b), fetch(span, c), fetch(span, d)
+        write_vector(loaded[0], span, a, target, slopes, options)
+        write_vector(loaded[1], span, b, target, slopes, options)
+        write_vector(loaded[2], span, c, target, slopes, options)
+        write_vector(loaded[3], span, d, target, slopes, options)
+        a = after(d)
 
     edge = cuda.threadIdx.x
     while edge < span.edges:
         column = edge_column(span, edge)
         x = load(span.address + column * span.step)
-        store(target + column * step, gradient_of(x, vocab_start + column, slopes, options))
-        edge += threads
+        gradient = gradient_of(x, target.vocab_start + column, slopes, options)
+        store(target.address + column * target.step, gradient)
+        edge = after(edge)
 
 
 @device_function
-def correct_label(span: Span, grad: Rows, row: int, column: int, live: int, value: float) -> None:
+def write_vector(
+    packed: Packed, span: Span, vector: int, target: Target, slopes: Slopes, options: Options
+) -> None:
+    if vector < span.vectors:
+        values, column = unpack(packed), target.vocab_start + vector_column(span, vector)
+        for lane in range(LANES):
+            gradient = gradient_of(values[lane], column + lane, slopes, options)
+            values = replace(values, lane, gradient)
+        first = target.address + span.column * target.step
+        store_vector(first + vector * (LANES * target.step), values)
+
+
+@device_function
+def correct_label(span: Span, target: Target, label: int, live: int, gradient: float) -> None:
     """Overwrite the label's gradient, which spares the loop a comparison at every column."""
-    in_my_vectors = span.column <= column < span.column + span.vectors * LANES
+    column = label - target.vocab_start
+    in_my_vectors = span.column <= column < vector_column(span, span.vectors)
     at_an_edge = 0 <= column < live and not span.head <= column < span.head + span.body
     if in_my_vectors or (at_an_edge and cuda.blockIdx.x == 0):
         sync_row_in_block()  # Without it the thread that has this column could write it last.
         if cuda.threadIdx.x == 0:
-            store(row_address(grad, row) + column * column_step(grad), value)
+            store(target.address + column * target.step, gradient)
 
 
 @device_function
@@ -251,9 +267,9 @@ def write_zeros(grad: Rows, row: int, start: int, stop: int, split: Split) -> No
     span = span_of(row_address(grad, row) + start * step, step, stop - start, split)
     vector = cuda.threadIdx.x
     while vector < span.vectors:
-        store_vector(span.address + (span.column + vector * LANES) * step, splat(real(0)))
-        vector += cuda.blockDim.x
+        store_vector(span.address + vector_column(span, vector) * step, splat(real(0)))
+        vector = after(vector)
     edge = cuda.threadIdx.x
     while edge < span.edges:
         store(span.address + edge_column(span, edge) * step, real(0))
-        edge += cuda.blockDim.x
+        edge = after(edge)

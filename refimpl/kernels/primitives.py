@@ -118,6 +118,21 @@ def larger(a: float, b: float) -> Any:
     return np.fmax(a, b)
 
 
+@device_function
+def narrow(count: int) -> int:
+    """Return a count as a 32-bit integer, in which it must fit."""
+    assert -(2**31) <= count < 2**31
+    return count
+
+
+@device_function
+def divide(a: int, b: int) -> int:
+    """Return ``a // b`` for counts below 2**32. In 64 bits a GPU would call a subroutine."""
+    assert 0 <= a < 2**32
+    assert 0 < b < 2**32
+    return a // b
+
+
 # Vectors: GPU only
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from refimpl.device import Tensor
 from refimpl.device.layout import collapse
-from refimpl.kernels.primitives import claim, fence, load_int, store_int
+from refimpl.kernels.primitives import claim, divide, fence, load_int, store_int
 from refimpl.kernels.template import SIZE, STRIDED, device_function
 
 
@@ -30,7 +30,7 @@ def as_rows(tensor: Tensor, has_columns: bool = True) -> Rows | None:
         return Rows(tensor.address, 1 << 62, 0, width * size, size)
     column_step = strides[-1] * size if width > 1 else size
     axes = collapse(shape[:-1], strides[:-1]) if has_columns else collapse(shape, strides)
-    if len(axes) > 2:
+    if len(axes) > 2 or tensor.size >= 2**32 * max(width, 1):
         return None
     (_, run_stride), (run_length, row_stride) = [(1, 0), (1, 0), *axes][-2:]
     return Rows(tensor.address, run_length, run_stride * size, row_stride * size, column_step)
@@ -41,7 +41,7 @@ def row_address(rows: Rows, row: int) -> int:
     """Return the address of a row's first column."""
     if row < rows.run_length:  # Most tensors are one run, and need no division.
         return rows.address + row * rows.row_step
-    run = row // rows.run_length
+    run = divide(row, rows.run_length)
     return rows.address + run * rows.run_step + (row - run * rows.run_length) * rows.row_step
 
 

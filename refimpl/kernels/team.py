@@ -12,6 +12,7 @@ from refimpl.kernels.primitives import (
     larger,
     load_from_block,
     load_shared,
+    narrow,
     shuffle,
     store_shared,
     sync_lanes,
@@ -100,10 +101,10 @@ def leave_team() -> None:
 @device_function
 def merge_lanes(stats: Stats, count: int, options: Options) -> Stats:
     """Merge each run of ``count`` lanes, a power of two: agree on the top, rebase, and add."""
-    top, distance = stats.top, 1
+    top, distance, count = stats.top, narrow(1), narrow(count)
     while distance < count:
         top = larger(top, shuffle(my_lanes(), top, distance))
-        distance *= 2
+        distance = narrow(2 * distance)
     stats = rebase(stats, top, options)
     if SMOOTHING:
         gap, weight = sum_lanes(stats.gap, count), sum_lanes(stats.weight, count)
@@ -114,10 +115,10 @@ def merge_lanes(stats: Stats, count: int, options: Options) -> Stats:
 @device_function
 def sum_lanes(value: float, count: int) -> float:
     """Add over each run of ``count`` lanes. Partners add the same two numbers, so all agree."""
-    distance = 1
+    distance, count = narrow(1), narrow(count)
     while distance < count:
         value += shuffle(my_lanes(), value, distance)
-        distance *= 2
+        distance = narrow(2 * distance)
     return value
 
 
