@@ -1,0 +1,20 @@
+"""Tensors in users' files: .npy, .npz, .safetensors and, where it is allowed, PyTorch's .pt.
+
+A header is tested against the file's size before anything is allocated. Whatever is wrong with a
+file raises :class:`~refimpl.InvalidArgumentError`, with one line that starts with its name.
+"""
+
+from refimpl.files.loss_inputs import check_logits, read_labels
+from refimpl.files.reading import open_tensor, read_tensors
+from refimpl.files.stored import StoredTensor
+from refimpl.files.writing import check_output, write_tensors
+
+__all__ = [
+    "StoredTensor",
+    "check_logits",
+    "check_output",
+    "open_tensor",
+    "read_labels",
+    "read_tensors",
+    "write_tensors",
+]

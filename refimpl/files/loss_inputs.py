@@ -1,0 +1,75 @@
+"""Whether stored tensors can be the logits and labels of a loss, and if not, the likely reason."""
+
+import math
+
+import numpy as np
+
+from refimpl import dtypes
+from refimpl.dtypes import Array
+from refimpl.errors import InvalidArgumentError
+from refimpl.files.stored import StoredTensor
+
+
+def check_logits(logits: StoredTensor) -> None:
+    """Refuse a tensor that is not floats with a last axis for the vocabulary."""
+    if logits.dtype not in dtypes.FLOATS:
+        hint = "are the logits and the labels swapped?"
+        if logits.dtype in (np.int16, np.uint16):
+            hint = "if these are bfloat16's bits, save array.view(ml_dtypes.bfloat16)"
+        raise InvalidArgumentError(
+            f"{logits.name}: logits must be {dtypes.names(dtypes.FLOATS)}, "
+            f"not {logits.dtype.name}; {hint}"
+        )
+    if not logits.shape:
+        raise InvalidArgumentError(
+            f"{logits.name}: it is one number, but logits have the shape [..., vocabulary]"
+        )
+
+
+def read_labels(
+    labels: StoredTensor, logits: StoredTensor, classes: int, ignore_index: int = -100
+) -> Array:
+    """Return one int64 label for each row of ``logits``, flat. Each is a class, or is ignored.
+
+    Any integer type will do, and axes of length 1 do not count.
+    """
+    if labels.dtype.kind not in "iu":
+        raise InvalidArgumentError(
+            f"{labels.name}: labels must be integer class ids, not {labels.dtype.name}; "
+            f"save labels.astype('int64'), or the argmax of one-hot labels"
+        )
+    have, want = _squeezed(labels.shape), _squeezed(logits.shape[:-1])
+    if have != want:
+        raise InvalidArgumentError(
+            f"{labels.name}: labels of shape {list(labels.shape)} do not fit the logits "
+            f"{list(logits.shape)} of {logits.name}, which need {list(logits.shape[:-1])}"
+            f"{_shape_hint(have, want, _squeezed(logits.shape))}"
+        )
+    values = labels.read().reshape(-1)
+    # NumPy compares with a Python integer exactly, even one that the array's type cannot hold.
+    bad = np.flatnonzero((values != ignore_index) & ((values < 0) | (values >= classes)))
+    if bad.size:
+        label = int(values[bad[0]])
+        wrapped = values.dtype.kind == "u" and label == ignore_index % 256**values.itemsize
+        raise InvalidArgumentError(
+            f"{labels.name}: row {bad[0]} has label {label}, outside the vocabulary [0, {classes})"
+            + (f", which is {ignore_index} as {values.dtype.name}" if wrapped else "")
+            + f"; to skip such rows, pass --ignore-index {label}"
+        )
+    return values.astype(np.int64)
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(length for length in shape if length != 1)
+
+
+def _shape_hint(have: tuple[int, ...], want: tuple[int, ...], logits: tuple[int, ...]) -> str:
+    if have == logits:
+        return "; if they are one-hot, save their argmax"
+    if math.prod(have) == math.prod(want):
+        return "; reshape or transpose them, so that they are in the order of the rows"
+    if len(logits) > 1 and have == logits[:1] + logits[2:]:
+        return "; the vocabulary must be the logits' last axis"
+    if have and want and have[:-1] == want[:-1] and abs(have[-1] - want[-1]) == 1:
+        return "; was only one of them shifted by a token?"
+    return ""

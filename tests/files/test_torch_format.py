@@ -1,0 +1,67 @@
+"""PyTorch's files are read only where that is allowed, and never run code."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+from refimpl import InvalidArgumentError, dtypes, files
+
+torch = pytest.importorskip("torch")
+
+
+def read(argument, allow_torch=True):
+    with files.open_tensor(argument, allow_torch=allow_torch) as tensor:
+        return np.concatenate([chunk for _, chunk in tensor.chunks(4)])
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_views_parameters_and_nesting(tmp_path, zipped):
+    base = torch.arange(30.0).reshape(3, 2, 5)
+    view = base.bfloat16().transpose(0, 1)[..., 1::2]
+    loop = [torch.nn.Parameter(base)]
+    loop.append(loop)
+    path = tmp_path / "dump.pt"
+    saved = {"step": 3, "batch": {"view": view}, "loop": loop}
+    torch.save(saved, path, _use_new_zipfile_serialization=zipped)
+    assert read(f"{path}:batch.view").dtype == dtypes.bfloat16
+    assert read(f"{path}:batch.view").tolist() == view.reshape(6, 2).tolist()
+    assert read(f"{path}:loop.0").tolist() == base.reshape(6, 5).tolist()
+    with pytest.raises(InvalidArgumentError, match="never unpickles"):
+        read(path, allow_torch=False)
+
+
+def test_code_is_not_run(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"x": torch.ones(1), "trap": Trap()}, tmp_path / "x.pt")
+    with pytest.raises(InvalidArgumentError, match="never loads"):
+        read(tmp_path / "x.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_what_is_not_dense_and_real(tmp_path):
+    eye = torch.eye(2)
+    for odd in (eye.to_sparse(), eye.to(torch.float8_e4m3fn), eye.cfloat(), eye.to("meta")):
+        torch.save(odd, tmp_path / "x.pt")
+        with pytest.raises(InvalidArgumentError, match="save a dense tensor"):
+            read(tmp_path / "x.pt")
+
+
+def test_truncations(tmp_path):
+    torch.save(torch.ones(8), tmp_path / "x.pt")
+    content = (tmp_path / "x.pt").read_bytes()
+    for length in range(0, len(content), 37):
+        (tmp_path / "x.pt").write_bytes(content[:length])
+        with pytest.raises(InvalidArgumentError, match="cut short"):
+            read(tmp_path / "x.pt")
+
+
+def test_without_torch(tmp_path, monkeypatch):
+    torch.save(torch.ones(1), tmp_path / "x.pt")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(InvalidArgumentError, match="needs torch"):
+        read(tmp_path / "x.pt")
