@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -19,9 +20,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from refimpl.device import faults, interop
 from refimpl.device.observer import Observer
-from refimpl.device.stream import Event, Stream
+from refimpl.device.stream import Event, Stream, check_stream
 from refimpl.device.tensor import Storage, Tensor, check_tensor, check_writable
-from refimpl.dtypes import Array, as_dtype
+from refimpl.dtypes import Array, DType, as_dtype
 from refimpl.errors import InvalidArgumentError
 
 
@@ -57,12 +58,17 @@ class DeviceContext(ABC):
     def empty(
         self, shape: int | Sequence[int], dtype: DTypeLike, stream: Stream | None = None
     ) -> Tensor:
-        """Allocate a contiguous tensor, in the order of ``stream`` (default: the calc stream)."""
-        dtype = as_dtype(dtype)
-        lengths = _as_shape(shape)
-        storage, address = self._allocate(
-            math.prod(lengths) * dtype.itemsize, stream or self.calc_stream
-        )
+        """Allocate a contiguous tensor, in the order of ``stream`` (default: the calc stream).
+
+        The memory may be some that ``stream`` is still working on. So another stream must wait
+        for ``stream`` before it uses the tensor.
+        """
+        try:
+            lengths, dtype, nbytes = _describe(dtype, *shape)  # type: ignore[misc, arg-type]
+        except TypeError:  # A single length, or an argument that cannot be a key of the cache.
+            lengths, dtype, nbytes = _describe(as_dtype(dtype), *_as_shape(shape))
+        home = self.calc_stream if stream is None else check_stream(stream, self)
+        storage, address = self._allocate(nbytes, home)
         tensor = Tensor(self, storage, address, dtype, lengths)
         for observer in self.observers:
             observer.allocated(tensor)
@@ -70,6 +76,7 @@ class DeviceContext(ABC):
 
     def array(self, host_data: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         """Copy host data into a new contiguous tensor. The caller may then change the original."""
+        self.check_usable()
         host = _as_host_array(host_data, dtype)
         tensor = self.empty(host.shape, host.dtype)
         self._fill(tensor, host)
@@ -98,15 +105,22 @@ class DeviceContext(ABC):
                 raise InvalidArgumentError(f"cannot wrap this array: {error}") from None
             memory = interop.from_dlpack(capsule)
         storage = Storage(memory.owner, writable=memory.writable)
-        return Tensor(self, storage, memory.address, memory.dtype, memory.shape, memory.strides)
+        tensor = Tensor(self, storage, memory.address, memory.dtype, memory.shape, memory.strides)
+        for observer in self.observers:
+            observer.wrapped(tensor, obj)
+        return tensor
+
+    def lend(self, storage: Storage) -> object:
+        """Return what another library must hold for as long as it uses ``storage``."""
+        return storage
 
     def copy(self, dst: Tensor, src: Tensor | ArrayLike, stream: Stream | None = None) -> None:
         """Enqueue a copy of a tensor, or of host data, on ``stream`` (default: the calc stream).
 
-        Shapes and types must match. On a GPU each tensor must be contiguous, or be evenly spaced
-        rows that are; :func:`refimpl.ops.contiguous` takes any layout.
+        Shapes and types must match. A GPU's copy engine moves evenly spaced runs of bytes; it
+        refuses layouts that take over 4096 such moves, which :func:`refimpl.ops.contiguous` takes.
         """
-        stream = stream or self.calc_stream
+        stream = self.calc_stream if stream is None else check_stream(stream, self)
         check_writable("dst", check_tensor("dst", dst, self))
         source = src if isinstance(src, Tensor) else _as_host_array(src, None)
         if (source.shape, source.dtype) != (dst.shape, dst.dtype):
@@ -123,6 +137,7 @@ class DeviceContext(ABC):
 
     def to_host(self, tensor: Tensor) -> Array:
         """Wait for the calc stream, then return a contiguous copy of ``tensor`` on the host."""
+        check_tensor("tensor", tensor, self)
         self.calc_stream.synchronize()
         for observer in self.observers:
             observer.host_read(tensor)
@@ -133,7 +148,7 @@ class DeviceContext(ABC):
     def new_stream(self, name: str) -> Stream:
         """Make a stream. Its name shows in race reports and timelines."""
         self.check_usable()
-        stream = self._new_stream(name)
+        stream = self._new_stream(str(name))
         self._streams.add(stream)
         return stream
 
@@ -144,7 +159,7 @@ class DeviceContext(ABC):
     @contextmanager
     def use_stream(self, stream: Stream) -> Iterator[None]:
         """Make ``stream`` the calc stream inside a ``with`` block. This adds no ordering."""
-        previous, self.calc_stream = self.calc_stream, stream
+        previous, self.calc_stream = self.calc_stream, check_stream(stream, self)
         try:
             yield
         finally:
@@ -159,7 +174,8 @@ class DeviceContext(ABC):
 
     def fail(self, error: BaseException) -> None:
         """Make every later enqueue and host wait raise ``error``. The first failure stands."""
-        self.failure = self.failure or error
+        if self.failure is None:
+            self.failure = error
 
     def check_usable(self) -> None:
         """Raise if this context has failed or is closed."""
@@ -187,10 +203,12 @@ class DeviceContext(ABC):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
-            if error_type is None:
+            if error is None:
                 self.synchronize()
+            elif not isinstance(error, Exception):
+                self.fail(error)  # Ctrl-C must not wait for the work that is queued.
         finally:
             self.close()
 
@@ -221,6 +239,17 @@ class DeviceContext(ABC):
     def _download(self, tensor: Tensor) -> Array: ...
 
 
+# Typed, so that 2.0 is refused whether or not 2 has been seen.
+@lru_cache(maxsize=1024, typed=True)
+def _describe(dtype: DTypeLike, *shape: int) -> tuple[tuple[int, ...], DType, int]:
+    """Check a request for memory. A step of training makes the same few, so this is cached."""
+    lengths, element = _as_shape(shape), as_dtype(dtype)
+    nbytes = math.prod(lengths) * element.itemsize
+    if nbytes > sys.maxsize // 2:
+        raise MemoryError(f"no device has room for {element.name}{list(lengths)}")
+    return lengths, element, nbytes
+
+
 def _as_shape(shape: Any) -> tuple[int, ...]:
     try:
         lengths = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
@@ -236,6 +265,8 @@ def _as_host_array(data: ArrayLike, dtype: DTypeLike | None) -> Array:
         raise InvalidArgumentError("this is a Tensor already; use device.copy(dst, src)")
     try:
         host = np.asarray(data)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"cannot read this as an array on the host: {error}") from None
+    if host.dtype.kind in "cmMOSU":  # A cast would drop a part of each, or parse it.
+        raise InvalidArgumentError(f"host data must be real numbers, not of type {host.dtype}")
     return host.astype(as_dtype(host.dtype if dtype is None else dtype), copy=False)

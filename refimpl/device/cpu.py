@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import queue
 import threading
@@ -22,6 +23,8 @@ from refimpl.sharding import shard_range
 #: Like a GPU's launch queue, a stream holds back a host that is this far ahead of it.
 MAX_PENDING = 1024
 _ALIGNMENT = 64
+#: A stream's thread ends after this long without work, so a stream that is dropped leaves none.
+_IDLE_SECONDS = 1.0
 
 
 def usable_cores() -> int:
@@ -35,8 +38,7 @@ class CpuEvent(Event):
     """A stream, and how many pieces of work it had been given."""
 
     def __init__(self, device: DeviceContext, timing: bool) -> None:
-        super().__init__(device)
-        self.timing = timing
+        super().__init__(device, timing)
         self.time = 0.0
         self.stream: CpuStream | None = None
         self.count = 0
@@ -44,12 +46,12 @@ class CpuEvent(Event):
     def poll(self) -> bool:
         return self.stream is None or self.stream.finished >= self.count
 
-    def seconds_since(self, earlier: Event) -> float:
-        return self.time - cast(CpuEvent, earlier).time
-
     def block(self) -> None:
         if self.stream is not None:
             self.stream.block_until(self.count)
+
+    def _seconds_since(self, earlier: Event) -> float:
+        return self.time - cast(CpuEvent, earlier).time
 
 
 class CpuStream(Stream):
@@ -75,9 +77,9 @@ class CpuStream(Stream):
         """The thread has already let go of them."""
 
     def close(self) -> None:
-        thread, self._thread = self._thread, None
+        thread = self._thread
         if thread is not None:
-            self._queue.put(None)
+            self._queue.put(None)  # Wakes the thread, which ends if it finds no more work.
             # After a failure, work that is stuck in the user's code must not hide the error.
             thread.join(None if self.device.failure is None else 1.0)
 
@@ -93,7 +95,17 @@ class CpuStream(Stream):
             self._queue.put((work, tensors))
 
     def _serve(self) -> None:
-        while (item := self._queue.get()) is not None:
+        while True:
+            try:
+                item = self._queue.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                item = None
+            if item is None:
+                with self._submitting:
+                    if self.finished == self.submitted:
+                        self._thread = None
+                        return
+                continue
             try:
                 if self.device.failure is None:
                     item[0]()
@@ -108,7 +120,7 @@ class CpuStream(Stream):
         mark = cast(CpuEvent, event)
         if mark.timing:
             self._submit(lambda: setattr(mark, "time", time.perf_counter()), ())
-        mark.stream, mark.count = self, self.submitted
+        mark.stream, mark.count, mark.recorded = self, self.submitted, True
 
     def _wait(self, event: Event) -> None:
         mark = cast(CpuEvent, event)
@@ -157,12 +169,16 @@ class CpuDevice(DeviceContext):
 
     def _allocate(self, nbytes: int, stream: Stream) -> tuple[Storage, int]:
         block = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        address = block.ctypes.data
+        address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # Quicker than .ctypes.
         return Storage(block, stream), address + -address % _ALIGNMENT
 
     def _fill(self, new: Tensor, host: Array) -> None:
-        # No stream knows this memory yet, so the host may write it, which saves a second copy.
-        np.copyto(new.unsafe_view(), host)
+        if self.observers:
+            # Take a GPU's way, so that a wait that a GPU would miss is missed here too.
+            super()._fill(new, host)
+        else:
+            # No stream knows this memory yet, so the host may write it, which saves a copy.
+            np.copyto(new.unsafe_view(), host)
 
     def _copy(self, dst: Tensor, src: Tensor, stream: Stream) -> None:
         stream.enqueue(

@@ -1,8 +1,4 @@
-"""An NVIDIA GPU as a device, driven through cuda-python.
-
-Memory comes from a pool in stream order: allocating and freeing are steps of a stream, like
-kernels, so neither makes the host wait.
-"""
+"""An NVIDIA GPU as a device, driven through cuda-python."""
 
 from __future__ import annotations
 
@@ -12,31 +8,36 @@ from typing import Any, cast
 import numpy as np
 
 from refimpl import dtypes
-from refimpl.device import driver, faults, interop
+from refimpl.device import cuda_memory, driver, faults, interop
 from refimpl.device.context import DeviceContext
-from refimpl.device.cuda_stream import CudaEvent, CudaStream
+from refimpl.device.cuda_memory import POOL
+from refimpl.device.cuda_stream import CudaEvent, CudaStream, is_idle, spares_of
 from refimpl.device.driver import check, cu
-from refimpl.device.layout import collapse, dense_strides
+from refimpl.device.layout import Shape, dense_strides, plan_copy
 from refimpl.device.stream import Event, Stream
 from refimpl.device.tensor import Storage, Tensor
 from refimpl.dtypes import Array
 from refimpl.errors import InvalidArgumentError
 
-_POOL = cu.CUmemPool_attribute
+#: The most calls of the driver that one copy may take. Past that, a kernel is far quicker.
+MAX_COPY_BLOCKS = 4096
 _MAX_PITCH = 2**31 - 1
 
 
-class _Allocation:
-    """Goes back to the pool, in its stream's order, when the last tensor lets go of it."""
+class _Loan:
+    """Another library's hold on a tensor's memory."""
 
-    __slots__ = ("pointer", "stream")
+    def __init__(self, storage: Storage, home: CudaStream) -> None:
+        self.storage = storage
+        self._home = home
+        self._returned = CudaEvent(home.device, timing=False)
 
-    def __init__(self, pointer: Any, stream: CudaStream) -> None:
-        self.pointer = pointer
-        self.stream = stream
-
-    def __del__(self, free: Any = cu.cuMemFreeAsync) -> None:
-        free(self.pointer, self.stream.raw)
+    def __del__(self, driver: Any = cu) -> None:
+        # The borrower may let go while its kernels are queued, as in ``from_dlpack(x).clone()``.
+        # They are on CUDA's default stream unless it chose another, so the memory waits for that.
+        self._home.device.make_current()
+        driver.cuEventRecord(self._returned.raw, 0)
+        driver.cuStreamWaitEvent(self._home.raw, self._returned.raw, 0)
 
 
 class CudaDevice(DeviceContext):
@@ -49,15 +50,16 @@ class CudaDevice(DeviceContext):
         self.gpu = driver.describe(index)
         self._context = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index))))
         self.make_current()
-        #: Unused ``CUevent`` handles: those without timing, and those with.
-        self.spare_events: tuple[list[Any], list[Any]] = ([], [])
-        self._pool = _create_pool(index)
+        self.spares = spares_of(index)
+        #: Streams that may have work. One that the user drops must still hold its tensors.
+        self.busy_streams: set[CudaStream] = set()
+        self._pool = cuda_memory.create_pool(index)
         # Pinned host memory has the same address on the GPU.
         pinned = int(check(cu.cuMemHostAlloc(8 * faults.WORDS, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
         self.fault_words = interop.array_at(pinned, dtypes.int64, (faults.WORDS,), (1,), None)
         self.fault_words[:] = 0
         self.calc_stream = self.new_stream("calc")
-        weakref.finalize(self, _destroy, self._pool, pinned, self.spare_events).atexit = False
+        weakref.finalize(self, _destroy, self._pool, pinned).atexit = False
 
     def make_current(self) -> None:
         cu.cuCtxSetCurrent(self._context)
@@ -71,20 +73,32 @@ class CudaDevice(DeviceContext):
         self._streams.add(stream)
         return stream
 
+    def lend(self, storage: Storage) -> object:
+        return _Loan(storage, storage.home) if isinstance(storage.home, CudaStream) else storage
+
     def bytes_in_use(self) -> int:
         """Return the bytes that this context's tensors take."""
-        return self._pool_attribute(_POOL.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
+        self._free_kept_blocks()
+        return self._pool_attribute(POOL.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
 
     def take_peak_bytes(self) -> int:
         """Return the most that :meth:`bytes_in_use` has been since the last call."""
-        peak = self._pool_attribute(_POOL.CU_MEMPOOL_ATTR_USED_MEM_HIGH)
+        peak = self._pool_attribute(POOL.CU_MEMPOOL_ATTR_USED_MEM_HIGH)
+        self._free_kept_blocks()
         zero = cu.cuuint64_t(0)
-        check(cu.cuMemPoolSetAttribute(self._pool, _POOL.CU_MEMPOOL_ATTR_USED_MEM_HIGH, zero))
+        check(cu.cuMemPoolSetAttribute(self._pool, POOL.CU_MEMPOOL_ATTR_USED_MEM_HIGH, zero))
         return peak
 
     def close(self) -> None:
         super().close()
+        if self.failure is None:
+            self.busy_streams.clear()
         cu.cuMemPoolTrimTo(self._pool, 0)
+
+    def _free_kept_blocks(self) -> None:
+        for stream in list(self._streams):
+            if isinstance(stream, CudaStream):
+                stream.free_kept_blocks()
 
     def _pool_attribute(self, attribute: Any) -> int:
         return int(check(cu.cuMemPoolGetAttribute(self._pool, attribute)))
@@ -93,6 +107,8 @@ class CudaDevice(DeviceContext):
         return self.calc_stream.handle or 1  # DLPack calls CUDA's default stream 1.
 
     def _new_stream(self, name: str) -> Stream:
+        self.make_current()
+        self.busy_streams -= {stream for stream in list(self.busy_streams) if is_idle(stream.raw)}
         return CudaStream(self, name)
 
     def _allocate(self, nbytes: int, stream: Stream) -> tuple[Storage, int]:
@@ -100,15 +116,18 @@ class CudaDevice(DeviceContext):
             return Storage(None, stream), 0
         if nbytes > self.gpu.memory_bytes:
             raise MemoryError(f"{nbytes} bytes do not fit on a GPU with {self.gpu.memory_bytes}")
-        home = cast(CudaStream, stream)
-        self.make_current()
-        pointer = check(cu.cuMemAllocFromPoolAsync(nbytes, self._pool, home.raw))
-        return Storage(_Allocation(pointer, home), home), int(pointer)
+        block = cuda_memory.allocate(self._pool, nbytes, cast(CudaStream, stream))
+        return block, block.address
 
     def _copy(self, dst: Tensor, src: Tensor, stream: Stream) -> None:
         _enqueue_copy("copy", dst, src.address, src.strides, [src], stream)
 
     def _upload(self, dst: Tensor, host: Array, stream: Stream) -> None:
+        if not dst.is_contiguous:
+            # Lay the host's copy out like dst, so that the runs are long and all move forwards.
+            order = sorted(range(dst.ndim), key=lambda axis: -abs(dst.strides[axis]))
+            upwards = tuple(slice(None, None, -1 if step < 0 else 1) for step in dst.strides)
+            dst, host = dst[upwards].transpose(*order), host[upwards].transpose(order)
         # The driver stages pageable memory before it returns, so the caller may reuse it. Pinned
         # memory would be read later, and an array that we did not allocate may be pinned.
         if not (host.flags.c_contiguous and host.flags.owndata):
@@ -128,56 +147,45 @@ class CudaDevice(DeviceContext):
 
 
 def _enqueue_copy(
-    name: str, dst: Tensor, source: int, strides: tuple[int, ...], reads: list[Tensor], on: Stream
+    name: str, dst: Tensor, source: int, strides: Shape, reads: list[Tensor], on: Stream
 ) -> None:
     """Copy with the GPU's copy engine, which moves one run of bytes or evenly spaced runs."""
     if dst.size == 0:
         return
     size = dst.dtype.itemsize
-    axes = collapse(dst.shape, dst.strides, strides)
-    run = axes.pop()[0] if axes and axes[-1][1:] == (1, 1) else 1
-    if not axes:
+    if dst.is_contiguous and strides == dst.strides:
         on.enqueue(
             name,
-            lambda: check(cu.cuMemcpyAsync(dst.address, source, run * size, on.handle)),
+            lambda: check(cu.cuMemcpyAsync(dst.address, source, dst.nbytes, on.handle)),
             reads,
             [dst],
         )
         return
-    if len(axes) > 1 or not all(run <= pitch <= _MAX_PITCH // size for pitch in axes[0][1:]):
+    plan = plan_copy(dst.shape, dst.strides, strides, _MAX_PITCH // size)
+    if plan.blocks > MAX_COPY_BLOCKS:
         raise InvalidArgumentError(
-            f"device.copy takes contiguous tensors or evenly spaced rows, not strides {strides} "
-            f"into {dst}; use ops.contiguous(x)"
+            f"copying strides {strides} into {dst} takes {plan.blocks} moves of the GPU's copy "
+            f"engine, and the limit is {MAX_COPY_BLOCKS}; use ops.contiguous(x)"
         )
-    plan = cu.CUDA_MEMCPY2D()
-    plan.dstMemoryType, plan.dstDevice = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, dst.address
-    if reads:
-        plan.srcMemoryType, plan.srcDevice = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, source
-    else:
-        plan.srcMemoryType, plan.srcHost = cu.CUmemorytype.CU_MEMORYTYPE_HOST, source
-    plan.WidthInBytes, plan.Height = run * size, axes[0][0]
-    plan.dstPitch, plan.srcPitch = axes[0][1] * size, axes[0][2] * size
-    on.enqueue(name, lambda: check(cu.cuMemcpy2DAsync(plan, on.handle)), reads, [dst])
+    block = cu.CUDA_MEMCPY2D()
+    block.WidthInBytes, block.Height = plan.run * size, plan.rows[0]
+    block.dstPitch, block.srcPitch = plan.rows[1] * size, plan.rows[2] * size
+    block.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
+    block.srcMemoryType = block.dstMemoryType if reads else cu.CUmemorytype.CU_MEMORYTYPE_HOST
+
+    def work() -> None:
+        for to, start in plan.offsets():
+            target, origin = dst.address + to * size, source + start * size
+            if block.Height == 1:  # One run may be longer than any pitch that the engine takes.
+                check(cu.cuMemcpyAsync(target, origin, block.WidthInBytes, on.handle))
+            else:
+                block.dstDevice = target
+                setattr(block, "srcDevice" if reads else "srcHost", origin)
+                check(cu.cuMemcpy2DAsync(block, on.handle))
+
+    on.enqueue(name, work, reads, [dst])
 
 
-def _create_pool(index: int) -> Any:
-    properties = cu.CUmemPoolProps()
-    properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id = index
-    pool = check(cu.cuMemPoolCreate(properties))
-    # By default a pool hands its free memory back at every host wait, and must map it again.
-    keep_all = cu.cuuint64_t(2**64 - 1)
-    check(cu.cuMemPoolSetAttribute(pool, _POOL.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, keep_all))
-    # It may also make one stream wait for another to reuse its memory: an order that nobody
-    # asked for, and that can deadlock two streams which wait for different peers.
-    no_hidden_waits = _POOL.CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES
-    check(cu.cuMemPoolSetAttribute(pool, no_hidden_waits, 0))
-    return pool
-
-
-def _destroy(pool: Any, pinned: int, spare_events: tuple[list[Any], list[Any]]) -> None:
-    for event in (*spare_events[0], *spare_events[1]):
-        cu.cuEventDestroy(event)
-    cu.cuMemPoolDestroy(pool)
-    cu.cuMemFreeHost(pinned)
+def _destroy(pool: Any, pinned: int) -> None:
+    cu.cuMemFreeHost(pinned)  # Waits for the kernels that might write there.
+    cu.cuMemPoolDestroy(pool)  # Takes effect when the last of its memory is freed.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,20 +18,54 @@ if TYPE_CHECKING:
 _NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 
 
+class Spares:
+    """The handles of one GPU that nobody is using. They are reused, and never destroyed.
+
+    That is quicker than making new ones. It is also the only safe way: Python's collector ends
+    the objects of a cycle in any order, so a tensor may be freed on a stream that has gone.
+    """
+
+    def __init__(self) -> None:
+        #: Events without timing, and those with.
+        self.events: tuple[list[Any], list[Any]] = ([], [])
+        self.streams: deque[Any] = deque()
+
+    def take_stream(self) -> Any:
+        """Return a ``CUstream`` with no work on it."""
+        try:
+            oldest = self.streams.popleft()
+        except IndexError:
+            pass
+        else:
+            if is_idle(oldest):
+                return oldest
+            self.streams.append(oldest)
+        return check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+
+@functools.cache
+def spares_of(index: int) -> Spares:
+    """Return the unused handles of GPU ``index``."""
+    return Spares()
+
+
+def is_idle(raw: Any) -> bool:
+    """Tell whether a ``CUstream`` has finished all its work."""
+    return not cu.cuStreamQuery(raw)[0]
+
+
 class CudaEvent(Event):
-    """A ``CUevent``. Making one costs more than recording it, so the device reuses them."""
+    """A ``CUevent``. Until it is recorded, the handle may still stand for its last user's work."""
 
     def __init__(self, device: CudaDevice, timing: bool) -> None:
-        super().__init__(device)
-        self._spares: list[Any] = device.spare_events[timing]
+        super().__init__(device, timing)
+        self._spares = device.spares.events[timing]
         try:
             self.raw = self._spares.pop()
         except IndexError:
             device.make_current()
             flags = 0 if timing else cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
             self.raw = check(cu.cuEventCreate(flags))
-        #: Until then the ``CUevent`` may still stand for its last user's work.
-        self.recorded = False
 
     def poll(self) -> bool:
         if not self.recorded:
@@ -41,7 +76,7 @@ class CudaEvent(Event):
         check(result)
         return True
 
-    def seconds_since(self, earlier: Event) -> float:
+    def _seconds_since(self, earlier: Event) -> float:
         return float(check(cu.cuEventElapsedTime(cast(CudaEvent, earlier).raw, self.raw))) / 1000
 
     def block(self) -> None:
@@ -60,17 +95,19 @@ class CudaStream(Stream):
 
     def __init__(self, device: CudaDevice, name: str, handle: int | None = None) -> None:
         super().__init__(device, name)
-        self._borrowed = handle is not None
+        self.borrowed = handle is not None
+        #: Addresses of freed memory, by its size: see :mod:`refimpl.device.cuda_memory`.
+        self.kept_blocks: dict[int, list[int]] = {}
         if handle is None:
             device.make_current()
-            handle = int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+            handle = int(device.spares.take_stream())
         self.handle = handle
         self.raw = cu.CUstream(handle)
         self._held: deque[tuple[Event, Sequence[Tensor]]] = deque()
         self._releasing = threading.Lock()
 
     def is_capturing(self) -> bool:
-        return self._borrowed and bool(check(cu.cuStreamIsCapturing(self.raw)))
+        return self.borrowed and bool(check(cu.cuStreamIsCapturing(self.raw)))
 
     def release_finished(self) -> None:
         if self._held and not self.is_capturing():
@@ -79,15 +116,25 @@ class CudaStream(Stream):
                     self._held.popleft()
 
     def close(self) -> None:
-        # The CUstream lives on until it is collected: tensors are freed in its order.
         if self.device.failure is None:
             self._drain()
             self._held.clear()
+        self.free_kept_blocks()
+
+    def free_kept_blocks(self, free: Any = cu.cuMemFreeAsync) -> None:
+        """Hand the memory that this stream has kept back to the pool."""
+        kept, self.kept_blocks = self.kept_blocks, {}
+        for addresses in kept.values():
+            while addresses:
+                free(addresses.pop(), self.raw)
 
     def _submit(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> None:
         self.device.make_current()
-        self.release_finished()
+        if self._held:
+            self.release_finished()
         work()
+        if not self.borrowed:
+            self.device.busy_streams.add(self)
         # Memory that is freed in this stream's order outlasts the work by itself. Any other
         # could be reused while the work still runs, so hold it until an event says otherwise.
         for tensor in tensors:
@@ -112,6 +159,7 @@ class CudaStream(Stream):
         self.device.make_current()
         check(cu.cuStreamSynchronize(self.raw))
 
-    def __del__(self, destroy: Any = cu.cuStreamDestroy) -> None:
-        if not self._borrowed and hasattr(self, "raw"):
-            destroy(self.raw)
+    def __del__(self) -> None:
+        if hasattr(self, "raw") and not self.borrowed:
+            self.free_kept_blocks()
+            self.device.spares.streams.append(self.raw)

@@ -1,10 +1,15 @@
 """Arithmetic on shapes and strides. Strides count elements, not bytes."""
 
-from typing import TypeAlias
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
 
 
+@functools.lru_cache(maxsize=1024)
 def dense_strides(shape: Shape) -> Shape:
     """Return the strides of a C-ordered tensor with no gaps."""
     strides, step = [], 1
@@ -46,3 +51,42 @@ def may_repeat(shape: Shape, strides: Shape) -> bool:
             return 0 not in shape
         reach += (length - 1) * stride
     return False
+
+
+class CopyPlan(NamedTuple):
+    """A copy as a GPU's copy engine takes it: blocks of evenly spaced runs, all in elements."""
+
+    run: int
+    #: Each axis is ``(length, stride in dst, stride in src)``. This one spaces a block's runs.
+    rows: Shape
+    #: These lead from one block to the next.
+    outer: list[Shape]
+    #: Where the first block starts, in dst and in src.
+    start: Shape
+
+    @property
+    def blocks(self) -> int:
+        """The number of blocks, each of which is a call of the driver."""
+        return math.prod(axis[0] for axis in self.outer)
+
+    def offsets(self) -> Iterator[Shape]:
+        """Yield where each block starts, in dst and in src."""
+        steps = ([(i * a, i * b) for i in range(length)] for length, a, b in self.outer)
+        for moves in itertools.product(*steps):
+            yield tuple(map(sum, zip(self.start, *moves, strict=True)))
+
+
+def plan_copy(shape: Shape, dst: Shape, src: Shape, max_pitch: int) -> CopyPlan:
+    """Cut a copy between two layouts into few blocks. A block's runs must move forwards."""
+    axes, start = [], (0, 0)
+    for length, a, b in zip(shape, dst, src, strict=True):
+        if a < 0:  # The order of the elements is ours to choose: go up through dst.
+            start = start[0] + (length - 1) * a, start[1] + (length - 1) * b
+            a, b = -a, -b
+        axes.append((length, a, b))
+    axes.sort(key=lambda axis: -axis[1])
+    outer = collapse(*zip(*axes, strict=True)) if axes else []
+    run = outer.pop()[0] if outer and outer[-1][1:] == (1, 1) else 1
+    usable = [axis for axis in outer if run <= min(axis[1:]) and max(axis[1:]) <= max_pitch]
+    rows = max(usable, default=(1, run, run))
+    return CopyPlan(run, rows, [axis for axis in outer if axis is not rows], start)

@@ -30,6 +30,12 @@ class Observer:
     def stream_waited(self, stream: Stream, event: Event) -> None:
         """Later work on ``stream`` follows ``event``."""
 
+    def host_waiting(self, target: Stream | Event) -> None:
+        """The host is about to block until a stream drains, or an event completes."""
+
+    def host_polled(self, event: Event) -> None:
+        """The host has asked about ``event``, which is not complete."""
+
     def host_waited(self, finished: Stream | Event) -> None:
         """The host has seen a stream drain, or an event complete."""
 
@@ -38,3 +44,6 @@ class Observer:
 
     def allocated(self, tensor: Tensor) -> None:
         """``tensor`` is new memory, usable in the order of ``tensor.storage.home``."""
+
+    def wrapped(self, tensor: Tensor, source: object) -> None:
+        """``tensor`` views the memory of ``source``, another library's array."""

@@ -11,7 +11,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from refimpl.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from refimpl.device.context import DeviceContext
@@ -21,32 +23,47 @@ if TYPE_CHECKING:
 class Event(ABC):
     """A point in a stream. Recording it again moves it; one never recorded counts as reached."""
 
-    def __init__(self, device: DeviceContext) -> None:
+    def __init__(self, device: DeviceContext, timing: bool) -> None:
         self.device = device
+        self.timing = timing
+        self.recorded = False
 
     def is_completed(self) -> bool:
         """Tell, without waiting, whether the stream has reached this point."""
         if not self.poll():
+            for observer in self.device.observers:
+                observer.host_polled(self)
             return False
         self.device.after_host_wait(self)
         return True
 
     def synchronize(self) -> None:
         """Block the host until the stream reaches this point."""
+        for observer in self.device.observers:
+            observer.host_waiting(self)
         self.block()
         self.device.after_host_wait(self)
+
+    def seconds_since(self, earlier: Event) -> float:
+        """Return the time between two completed events that were made with ``timing=True``."""
+        for event in (_check_event(earlier, self.device), self):
+            if not (event.timing and event.recorded and event.poll()):
+                raise InvalidArgumentError(
+                    "to measure time, make both events with timing=True, record them, "
+                    "and synchronize them"
+                )
+        return self._seconds_since(earlier)
 
     @abstractmethod
     def poll(self) -> bool:
         """Like :meth:`is_completed`, for bookkeeping: it raises no error and tells no observer."""
 
     @abstractmethod
-    def seconds_since(self, earlier: Event) -> float:
-        """Return the time between two completed events that were made with ``timing=True``."""
-
-    @abstractmethod
     def block(self) -> None:
         """Like :meth:`synchronize`, for bookkeeping: it raises no error and tells no observer."""
+
+    @abstractmethod
+    def _seconds_since(self, earlier: Event) -> float: ...
 
 
 class Stream(ABC):
@@ -78,7 +95,7 @@ class Stream(ABC):
 
     def record(self, event: Event | None = None) -> Event:
         """Mark all that was enqueued so far with ``event``, or with a new one, and return it."""
-        event = event or self.device.new_event()
+        event = self.device.new_event() if event is None else _check_event(event, self.device)
         self._record(event)
         for observer in self.device.observers:
             observer.recorded(self, event)
@@ -86,12 +103,14 @@ class Stream(ABC):
 
     def wait(self, event: Event) -> None:
         """Make later work on this stream follow ``event``. The host goes on."""
-        self._wait(event)
+        self._wait(_check_event(event, self.device))
         for observer in self.device.observers:
             observer.stream_waited(self, event)
 
     def synchronize(self) -> None:
         """Block the host until all that was enqueued is done."""
+        for observer in self.device.observers:
+            observer.host_waiting(self)
         self._drain()
         self.device.after_host_wait(self)
 
@@ -108,7 +127,7 @@ class Stream(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Stop taking work."""
+        """Let the work finish, unless the device has failed, and release what it held."""
 
     @abstractmethod
     def _submit(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> None: ...
@@ -121,3 +140,23 @@ class Stream(ABC):
 
     @abstractmethod
     def _drain(self) -> None: ...
+
+
+def check_stream(stream: object, device: DeviceContext) -> Stream:
+    """Return ``stream`` if it is one of ``device``."""
+    if not isinstance(stream, Stream) or stream.device is not device:
+        raise InvalidArgumentError(
+            f"stream must be this device context's calc_stream or come from its new_stream, "
+            f"but is {stream!r}"
+        )
+    return stream
+
+
+def _check_event(event: Any, device: DeviceContext) -> Event:
+    # No isinstance: on an abstract class it costs more than the rest of a wait.
+    if hasattr(event, "recorded") and event.device.kind == device.kind:
+        return event  # type: ignore[no-any-return]
+    raise InvalidArgumentError(
+        f"this needs an event of a {device.kind} device, not {event!r}; "
+        f"stream.record() marks a stream's work with one"
+    )

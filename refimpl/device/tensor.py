@@ -61,9 +61,10 @@ class Tensor:
         dense = dense_strides(shape)
         self.strides = dense if strides is None else strides
         self.is_contiguous: bool = (
-            self.strides == dense
+            strides is None
+            or strides == dense
             or self.size <= 1
-            or collapse(shape, self.strides) == [(self.size, 1)]
+            or collapse(shape, strides) == [(self.size, 1)]
         )
 
     @property
@@ -106,6 +107,10 @@ class Tensor:
     def __iter__(self) -> NoReturn:
         raise TypeError("a Tensor is not iterable; index it, or call .numpy()")
 
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        # NumPy would otherwise wrap the tensor as one object, and compare it unequal to all.
+        raise TypeError("a Tensor is not a host array; call .numpy(), which waits for the stream")
+
     def byte_range(self) -> tuple[int, int]:
         """Return the half-open range of addresses from the lowest element to the highest."""
         low, high = (0, self.size) if self.is_contiguous else extent(self.shape, self.strides)
@@ -132,11 +137,15 @@ class Tensor:
         return interop.array_at(self.address, self.dtype, self.shape, self.strides, self.storage)
 
     def __dlpack__(self, **options: Any) -> object:
-        """Wait for the calc stream, then lend the memory to another library."""
-        if options.get("copy"):
-            raise BufferError("a Tensor lends its memory; copy the result instead")
+        """Wait for all the device's streams, then lend the memory to another library."""
+        place = self.__dlpack_device__()
+        if options.get("copy") or tuple(options.get("dl_device") or place) != place:
+            raise BufferError(f"a Tensor only lends its memory, on {self.device.name}; copy after")
         self.device.synchronize()
-        return interop.to_dlpack(self.unsafe_view(), self.__dlpack_device__(), options)
+        loan = self.device.lend(self.storage)
+        array = interop.array_at(self.address, self.dtype, self.shape, self.strides, loan)
+        array.flags.writeable = self.storage.writable
+        return interop.to_dlpack(array, place, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return interop.DEVICE_TYPES[self.device.kind], self.device.index
