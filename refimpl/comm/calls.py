@@ -2,7 +2,8 @@
 
 A function here refuses bad arguments, then says what the call reads and writes and which of the
 back end's seven primitives carry it out. Nothing is enqueued yet, so a refusal leaves the group
-as it was. The process group and the operators both build on these.
+as it was. The process group and the operators both build on these. The calls that are made of
+sends and recvs are in ``transfers.py``.
 """
 
 from __future__ import annotations
@@ -11,21 +12,19 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from refimpl import dtypes
+from refimpl.comm import checks
 from refimpl.device.stream import Stream
-from refimpl.device.tensor import Tensor, check_tensor, check_writable
-from refimpl.errors import InvalidArgumentError
+from refimpl.device.tensor import Tensor
 
 if TYPE_CHECKING:
     from refimpl.comm.context import CommContext, Members
-
-REDUCTIONS = ("sum", "max", "min", "prod", "avg")
 
 
 class Signature(NamedTuple):
     """What the ranks must agree on for their calls to match."""
 
     name: str
-    #: Elements in one rank's contribution.
+    #: Elements in one rank's contribution; for scatter and gather, in one block. 0 for all_to_all.
     numel: int = 0
     dtype: dtypes.DType | None = None
     op: str | None = None
@@ -43,16 +42,18 @@ class Call(NamedTuple):
     reads: Sequence[Tensor]
     writes: Sequence[Tensor]
     run: Callable[[CommContext, Stream], object]
+    #: ``(copy, input)`` for each input that must be set aside first, on the call's stream.
+    snapshots: Sequence[tuple[Tensor, Tensor]] = ()
 
 
 def all_reduce(members: Members, out: Tensor, x: Tensor, op: str) -> Call:
     """Reduce ``x`` over the ranks, into ``out`` on each."""
-    _check_pair(members, out, x)
-    if out is not x:
-        if out.shape != x.shape:
-            raise InvalidArgumentError(f"out is {out}, but must have the shape of x, {x}")
-        _check_apart(out, x, 0)
-    vendor_op = _reduction(op, x)
+    if out is x:
+        checks.target("out", out, members.device)
+    else:
+        checks.source("x", x, members.device)
+        checks.same_shape(checks.target("out", out, members.device, x), x)
+    vendor_op = checks.reduction(op, x)
     return Call(
         Signature("all_reduce", x.size, x.dtype, op),
         (x,),
@@ -61,17 +62,67 @@ def all_reduce(members: Members, out: Tensor, x: Tensor, op: str) -> Call:
     )
 
 
-def all_gather(members: Members, out: Tensor, x: Tensor) -> Call:
-    """Join every rank's ``x`` along axis 0, in rank order."""
-    _check_pair(members, out, x)
-    if out.size != members.size * x.size:
-        raise InvalidArgumentError(f"out is {out}, but must hold {members.size} of x, {x}")
-    _check_apart(out, x, members.rank * x.nbytes)
+def reduce(members: Members, out: Tensor | None, x: Tensor, op: str, root: int) -> Call:
+    """Reduce ``x`` over the ranks, into the root's ``out``."""
+    root = checks.rank("root", root, members.size)
+    checks.source("x", x, members.device)
+    if members.rank == root or not checks.is_placeholder(out):
+        checks.same_shape(checks.target("out", out, members.device, x), x)
+    result = out if members.rank == root else None
+    vendor_op = checks.reduction(op, x)
     return Call(
-        Signature("all_gather", x.size, x.dtype),
+        Signature("reduce", x.size, x.dtype, op, root),
+        (x,),
+        () if result is None else (result,),
+        lambda comm, stream: comm.reduce(result, x, vendor_op, root, stream),
+    )
+
+
+def reduce_scatter(members: Members, out: Tensor, x: Tensor, op: str) -> Call:
+    """Reduce ``x`` over the ranks, and give rank r block r of axis 0."""
+    checks.source("x", x, members.device)
+    checks.target("out", out, members.device, x)
+    checks.holds_blocks("x", x, out, members.size)
+    checks.apart(x, out, members.rank * out.nbytes)
+    vendor_op = checks.reduction(op, x)
+    return Call(
+        Signature("reduce_scatter", x.size, x.dtype, op),
         (x,),
         (out,),
-        lambda comm, stream: comm.all_gather(out, x, stream),
+        lambda comm, stream: comm.reduce_scatter(out, x, vendor_op, stream),
+    )
+
+
+def all_gather(
+    members: Members, out: Tensor, x: Tensor, offset: int = 0, numel: int | None = None
+) -> Call:
+    """Join every rank's ``x``, or a flat slice of it, along axis 0 and in rank order."""
+    mine = checks.flat_slice(checks.source("x", x, members.device), offset, numel)
+    checks.target("out", out, members.device, x)
+    # A flat slice has no shape for out to follow.
+    whole = out if mine is x else checks.flat_view(out, 0, out.size)
+    checks.holds_blocks("out", whole, mine, members.size)
+    checks.apart(out, mine, members.rank * mine.nbytes)
+    return Call(
+        Signature("all_gather", mine.size, x.dtype),
+        (mine,),
+        (out,),
+        lambda comm, stream: comm.all_gather(out, mine, stream),
+    )
+
+
+def broadcast(members: Members, out: Tensor, x: Tensor | None, root: int) -> Call:
+    """Put the root's ``x`` in every ``out``."""
+    root = checks.rank("root", root, members.size)
+    checks.target("out", out, members.device)
+    if members.rank == root or not checks.is_placeholder(x):
+        checks.same_shape(out, checks.source("x", x, members.device, out))
+    given = x if members.rank == root else None
+    return Call(
+        Signature("broadcast", out.size, out.dtype, rank=root),
+        () if given is None else (given,),
+        (out,),
+        lambda comm, stream: comm.broadcast(out, given, root, stream),
     )
 
 
@@ -79,28 +130,3 @@ def barrier(members: Members) -> Call:
     """An all-reduce of one byte, which no rank can finish before all have begun it."""
     token = members.device.array([0], dtypes.uint8)
     return all_reduce(members, token, token, "sum")._replace(signature=Signature("barrier"))
-
-
-def _check_pair(members: Members, out: Tensor, x: Tensor) -> None:
-    for name, tensor in (("out", out), ("x", x)):
-        if not check_tensor(name, tensor, members.device).is_contiguous:
-            raise InvalidArgumentError(f"{name} must be contiguous, but is {tensor}")
-    check_writable("out", out)
-    if out.dtype != x.dtype:
-        raise InvalidArgumentError(f"out is {out.dtype}, but x is {x.dtype}")
-
-
-def _check_apart(whole: Tensor, part: Tensor, in_place_offset: int) -> None:
-    if part.address != whole.address + in_place_offset and whole.overlaps(part):
-        raise InvalidArgumentError("out and x overlap, but not as the in-place form of this call")
-
-
-def _reduction(op: str, x: Tensor) -> str:
-    if op not in REDUCTIONS:
-        raise InvalidArgumentError(f"op must be one of {', '.join(REDUCTIONS)}, not {op!r}")
-    if op == "avg" and x.dtype not in dtypes.FLOATS:
-        raise InvalidArgumentError(f"op 'avg' needs floats, but x is {x.dtype}")
-    if x.dtype == dtypes.bool_:
-        # As in NumPy, a sum of bools is their "or" and a product their "and".
-        return {"sum": "max", "prod": "min"}.get(op, op)
-    return op

@@ -1,0 +1,192 @@
+"""Send and recv, and the collectives that are groups of them: scatter, gather and all_to_all.
+
+As in ``calls.py``, each function checks its arguments and enqueues nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from refimpl.comm import checks
+from refimpl.comm.calls import Call, Signature
+from refimpl.device.stream import Stream
+from refimpl.device.tensor import Tensor
+from refimpl.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from refimpl.comm.context import CommContext, Members
+
+#: A block for each rank: one tensor that is cut along axis 0, or a list of tensors.
+Blocks: TypeAlias = Tensor | Sequence[Tensor]
+Splits: TypeAlias = Sequence[int] | None
+
+
+def send(members: Members, x: Tensor, peer: int, offset: int = 0, numel: int | None = None) -> Call:
+    """Send ``x``, or a flat slice of it."""
+    peer = checks.rank("peer", peer, members.size)
+    part = checks.flat_slice(checks.source("x", x, members.device), offset, numel)
+    return _exchange(Signature("send", part.size, x.dtype, rank=peer), {peer: part}, {})
+
+
+def recv(
+    members: Members, out: Tensor, peer: int, offset: int = 0, numel: int | None = None
+) -> Call:
+    """Receive into ``out``, or into a flat slice of it."""
+    peer = checks.rank("peer", peer, members.size)
+    part = checks.flat_slice(checks.target("out", out, members.device), offset, numel)
+    return _exchange(Signature("recv", part.size, out.dtype, rank=peer), {}, {peer: part})
+
+
+def other_rank(members: Members, peer: int) -> int:
+    """Check the peer of a send or recv that is not in a batch."""
+    if checks.rank("peer", peer, members.size) == members.rank:
+        raise InvalidArgumentError(
+            f"peer {peer} is this rank, which would wait for itself; put the send and its recv in "
+            f"one group.coalesce() block, or use device.copy"
+        )
+    return int(peer)
+
+
+def scatter(members: Members, out: Tensor, x: Blocks | None, root: int) -> Call:
+    """Put block r of the root's ``x`` in rank r's ``out``."""
+    root = checks.rank("root", root, members.size)
+    checks.target("out", out, members.device)
+    sends, recvs = _star(members, root, "x", x, checks.source, out)
+    signature = Signature("scatter", out.size, out.dtype, rank=root)
+    return _exchange(signature, sends, recvs)
+
+
+def gather(members: Members, out: Blocks | None, x: Tensor, root: int) -> Call:
+    """Put rank r's ``x`` in block r of the root's ``out``."""
+    root = checks.rank("root", root, members.size)
+    checks.source("x", x, members.device)
+    recvs, sends = _star(members, root, "out", out, checks.target, x)
+    _check_separate(list(recvs.values()))
+    return _exchange(Signature("gather", x.size, x.dtype, rank=root), sends, recvs)
+
+
+def all_to_all(
+    members: Members, out: Blocks, x: Blocks, out_splits: Splits = None, in_splits: Splits = None
+) -> Call:
+    """Put rank i's block r in rank r's block i."""
+    sends = _cut(members, "x", x, "in_splits", in_splits, checks.source, None)
+    recvs = _cut(members, "out", out, "out_splits", out_splits, checks.target, sends[0])
+    if isinstance(x, Tensor) and isinstance(out, Tensor) and out.shape[1:] != x.shape[1:]:
+        raise InvalidArgumentError(f"out is {out}, but its rows must be like those of x, {x}")
+    kept, room = sends[members.rank].size, recvs[members.rank].size
+    if kept != room:
+        raise InvalidArgumentError(
+            f"block {members.rank} stays on this rank, but has {kept} elements in x and {room} in "
+            f"out; make the two splits agree there"
+        )
+    _check_separate(recvs)
+    # A recv may land before a send has left, so in place the input is set aside first.
+    snapshots = []
+    accesses = [(block, False, 0) for block in sends] + [(block, True, 1) for block in recvs]
+    if checks.any_conflict(accesses):
+        snapshots = [(members.device.empty(block.shape, block.dtype), block) for block in sends]
+        sends = [copy for copy, _ in snapshots]
+    signature = Signature(
+        "all_to_all",
+        dtype=sends[0].dtype,
+        sent=tuple(block.size for block in sends),
+        received=tuple(block.size for block in recvs),
+    )
+    call = _exchange(signature, dict(enumerate(sends)), dict(enumerate(recvs)))
+    return call._replace(snapshots=snapshots)
+
+
+def _exchange(signature: Signature, sends: dict[int, Tensor], recvs: dict[int, Tensor]) -> Call:
+    """Make one call of sends and recvs, by peer. They proceed together, so none blocks another."""
+    sends = {peer: block for peer, block in sends.items() if block.size}
+    recvs = {peer: block for peer, block in recvs.items() if block.size}
+
+    def run(comm: CommContext, stream: Stream) -> None:
+        comm.group_start()
+        for peer, block in sends.items():
+            comm.send(block, peer, stream)
+        for peer, block in recvs.items():
+            comm.recv(block, peer, stream)
+        comm.group_end()
+
+    return Call(signature, tuple(sends.values()), tuple(recvs.values()), run)
+
+
+def _star(
+    members: Members, root: int, name: str, whole: Any, check: Callable[..., Tensor], own: Tensor
+) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    """Return this rank's blocks by peer: those at the centre, which is the root, and its own."""
+    if members.rank != root and checks.is_placeholder(whole):
+        return {}, {root: own}
+    if isinstance(whole, list | tuple):
+        blocks = _listed(members, name, whole, check, own)
+        for index, block in enumerate(blocks):
+            if block.shape != own.shape:
+                raise InvalidArgumentError(f"{name}[{index}] is {block}, but must be like {own}")
+    else:
+        checks.holds_blocks(name, check(name, whole, members.device, own), own, members.size)
+        blocks = [checks.flat_view(whole, i * own.size, own.size) for i in range(members.size)]
+    if members.rank != root:
+        return {}, {root: own}
+    centre = dict(enumerate(blocks))
+    if centre[root].address == own.address:
+        del centre[root]  # In place: the root's block is where it belongs.
+    if any(own.overlaps(block) for block in centre.values()):
+        raise InvalidArgumentError(
+            f"out and x overlap; in place, the root must pass block {root} of {name} itself"
+        )
+    return centre, {root: own} if root in centre else {}
+
+
+def _cut(
+    members: Members,
+    name: str,
+    whole: Any,
+    splits_name: str,
+    splits: Splits,
+    check: Callable[..., Tensor],
+    like: Tensor | None,
+) -> list[Tensor]:
+    """Return one side of an all_to_all as a block for each rank."""
+    if isinstance(whole, list | tuple):
+        if splits is not None:
+            raise InvalidArgumentError(f"{name} is a list of blocks, so leave out {splits_name}")
+        return _listed(members, name, whole, check, like)
+    if not check(name, whole, members.device, like).shape:
+        raise InvalidArgumentError(f"{name} is cut along axis 0, but is a scalar")
+    rows, row_size = whole.shape[0], math.prod(whole.shape[1:])
+    if splits is None:
+        if rows % members.size:
+            raise InvalidArgumentError(
+                f"the {rows} rows of {name} do not divide among {members.size} ranks; pad them, "
+                f"or call group.all_to_all with {splits_name}"
+            )
+        splits = [rows // members.size] * members.size
+    counts = [
+        checks.integer(f"{splits_name}[{index}]", count, 0, rows)
+        for index, count in enumerate(checks.one_per_rank(splits_name, splits, members.size))
+    ]
+    if sum(counts) != rows:
+        raise InvalidArgumentError(
+            f"{splits_name} add up to {sum(counts)}, but {name} has {rows} rows"
+        )
+    return [
+        checks.flat_view(whole, (stop - count) * row_size, count * row_size)
+        for count, stop in zip(counts, accumulate(counts), strict=True)
+    ]
+
+
+def _listed(
+    members: Members, name: str, blocks: Any, check: Callable[..., Tensor], like: Tensor | None
+) -> list[Tensor]:
+    for index, block in enumerate(checks.one_per_rank(name, blocks, members.size)):
+        like = check(f"{name}[{index}]", block, members.device, like)
+    return list(blocks)
+
+
+def _check_separate(outputs: list[Tensor]) -> None:
+    if checks.any_conflict((block, True, index) for index, block in enumerate(outputs)):
+        raise InvalidArgumentError("two tensors of out overlap; give each rank's block its own")
