@@ -99,6 +99,12 @@ def rows_of(x: Tensor, has_columns: bool = True, may_copy: bool = True) -> tuple
     return rows_of(contiguous(x), has_columns)
 
 
+def adjacent_rows(x: Tensor) -> tuple[Tensor, Rows]:
+    """Like :func:`rows_of`, for a kernel that needs the columns of a row to be adjacent."""
+    x, rows = rows_of(x)
+    return (x, rows) if rows.column_step == x.dtype.itemsize else rows_of(contiguous(x))
+
+
 def per_row(x: Tensor) -> tuple[Tensor, Rows]:
     """Like :func:`rows_of`, for one item a row. A single item stands for every row."""
     if x.size == 1:

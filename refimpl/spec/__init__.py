@@ -1,8 +1,10 @@
 """What each operation means, in plain float64 NumPy over all ranks' inputs.
 
 Tests compare the rest of the package with these definitions, so the two share no arithmetic.
+``spec.collectives`` has the process group's calls, and ``spec.operators`` the operators.
 """
 
+from refimpl.spec import collectives, operators
 from refimpl.spec.loss import c_softmax_with_cross_entropy, cross_entropy
 
-__all__ = ["c_softmax_with_cross_entropy", "cross_entropy"]
+__all__ = ["c_softmax_with_cross_entropy", "collectives", "cross_entropy", "operators"]

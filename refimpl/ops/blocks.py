@@ -1,0 +1,68 @@
+"""Tensors as equal blocks along an axis, one for each rank: their shapes, joins and slices."""
+
+import math
+
+from refimpl.comm import checks
+from refimpl.device import Tensor
+from refimpl.device.layout import Shape
+from refimpl.device.tensor import check_tensor
+from refimpl.errors import InvalidArgumentError
+from refimpl.kernels.movement import contiguous, copy_into
+from refimpl.ops.ring import GroupLike, Link, resolve
+
+
+def operands(group: GroupLike, **tensors: Tensor) -> Link:
+    """Resolve an operator's ring, and check that its tensors are on that ring's device."""
+    ring = resolve(group)
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor, ring.device)
+    return ring
+
+
+def axis_of(name: str, x: Tensor, axis: int) -> int:
+    """Check an axis of ``x``, and count it from the front."""
+    if not x.shape:
+        raise InvalidArgumentError(f"{name} needs at least one axis, but is a scalar")
+    return checks.integer(f"an axis of {x}", axis, -x.ndim, x.ndim - 1) % x.ndim
+
+
+def block_shape(name: str, x: Tensor, axis: int, count: int) -> Shape:
+    """Return the shape of one of ``count`` equal blocks of ``x`` along ``axis``."""
+    axis = axis_of(name, x, axis)
+    if x.shape[axis] % count:
+        raise InvalidArgumentError(
+            f"axis {axis} of {name}, {x}, does not divide among {count} ranks; "
+            f"pad it to a multiple of {count}"
+        )
+    return (*x.shape[:axis], x.shape[axis] // count, *x.shape[axis + 1 :])
+
+
+def joined_shape(name: str, x: Tensor, axis: int, count: int) -> Shape:
+    """Return the shape of ``count`` blocks like ``x``, joined along ``axis``."""
+    axis = axis_of(name, x, axis)
+    return (*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :])
+
+
+def gather_along(ring: Link, name: str, x: Tensor, axis: int) -> Tensor:
+    """Join every rank's ``x`` along ``axis``."""
+    out = ring.device.empty(joined_shape(name, x, axis, ring.size), x.dtype)
+    rows, width = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
+    if rows == 1 or ring.size == 1:  # The blocks already lie one after another.
+        ring.all_gather(out.reshape(out.size), contiguous(x))
+        return out
+    # 1. An all-gather stacks the blocks: [rank, row, column].
+    stacked = ring.device.empty((ring.size, rows, width), x.dtype)
+    ring.all_gather(stacked.reshape(stacked.size), contiguous(x))
+    # 2. One kernel swaps the first two axes: [row, rank, column].
+    copy_into(out.reshape(rows, ring.size, width), stacked.transpose(1, 0, 2))
+    return out
+
+
+def slice_along(ring: Link, name: str, x: Tensor, axis: int) -> Tensor:
+    """Copy this rank's block of ``x`` along ``axis``."""
+    out = ring.device.empty(block_shape(name, x, axis, ring.size), x.dtype)
+    width = out.shape[axis]
+    index = [slice(None)] * x.ndim
+    index[axis] = slice(ring.rank * width, (ring.rank + 1) * width)
+    copy_into(out, x[tuple(index)])
+    return out
