@@ -79,14 +79,16 @@ def copy_into(dst: Tensor, src: Tensor) -> None:
         for_each_row(function, variant, (runs[0] * rows[0], columns[0]), job, (src,), (dst,))
 
 
-def contiguous(x: Tensor, dtype: dtypes.DType | None = None) -> Tensor:
-    """Return ``x`` if it is contiguous and of type ``dtype``, else a copy that is."""
-    dtype = x.dtype if dtype is None else dtype
-    if x.is_contiguous and x.dtype == dtype:
-        return x
-    result = x.device.empty(x.shape, dtype)
+def copy_of(x: Tensor, dtype: dtypes.DType | None = None) -> Tensor:
+    """Return a contiguous copy of ``x``, of type ``dtype`` if that is given."""
+    result = x.device.empty(x.shape, x.dtype if dtype is None else dtype)
     copy_into(result, x)
     return result
+
+
+def contiguous(x: Tensor, dtype: dtypes.DType | None = None) -> Tensor:
+    """Return ``x`` if it is contiguous and of type ``dtype``, else a copy that is."""
+    return x if x.is_contiguous and (dtype is None or x.dtype == dtype) else copy_of(x, dtype)
 
 
 def rows_of(x: Tensor, has_columns: bool = True, may_copy: bool = True) -> tuple[Tensor, Rows]:

@@ -7,7 +7,7 @@ from refimpl.device import Tensor
 from refimpl.device.layout import Shape
 from refimpl.device.tensor import check_tensor
 from refimpl.errors import InvalidArgumentError
-from refimpl.kernels.movement import contiguous, copy_into
+from refimpl.kernels.movement import contiguous, copy_into, copy_of
 from refimpl.ops.ring import GroupLike, Link, resolve
 
 
@@ -60,9 +60,7 @@ def gather_along(ring: Link, name: str, x: Tensor, axis: int) -> Tensor:
 
 def slice_along(ring: Link, name: str, x: Tensor, axis: int) -> Tensor:
     """Copy this rank's block of ``x`` along ``axis``."""
-    out = ring.device.empty(block_shape(name, x, axis, ring.size), x.dtype)
-    width = out.shape[axis]
+    width = block_shape(name, x, axis, ring.size)[axis]
     index = [slice(None)] * x.ndim
     index[axis] = slice(ring.rank * width, (ring.rank + 1) * width)
-    copy_into(out, x[tuple(index)])
-    return out
+    return copy_of(x[tuple(index)])

@@ -5,7 +5,7 @@ same loss from it, and each holds its whole gradient.
 """
 
 from refimpl.device import Tensor
-from refimpl.kernels.movement import copy_into
+from refimpl.kernels.movement import copy_of
 from refimpl.ops.blocks import gather_along, operands, slice_along
 from refimpl.ops.collectives import all_reduce
 from refimpl.ops.ring import GroupLike
@@ -29,9 +29,7 @@ def c_identity(x: Tensor, group: GroupLike, *, use_calc_stream: bool = True) -> 
     """Copy ``x``. It marks where a whole tensor enters a column-parallel layer."""
     ring = operands(group, x=x)
     with ring.on_stream(use_calc_stream):
-        out = ring.device.empty(x.shape, x.dtype)
-        copy_into(out, x)
-    return out
+        return copy_of(x)
 
 
 def mp_allreduce_sum(
