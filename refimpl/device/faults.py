@@ -16,6 +16,7 @@ BAD_SHARDS = 2
 BAD_VOCAB_SIZE = 3
 BAD_CLASS_WEIGHT = 4
 BAD_ID = 5
+UNEQUAL_SHARDS = 6
 
 _MESSAGES = {
     BAD_LABEL: "row {0} has label {1}, which is outside the vocabulary [0, {2}) "
@@ -25,6 +26,8 @@ _MESSAGES = {
     BAD_VOCAB_SIZE: "vocab_size is {0}, but the ranks' shards hold only {1} columns",
     BAD_CLASS_WEIGHT: "class_weight has {0} entries, but must cover the whole vocabulary of {1}",
     BAD_ID: "position {0} has id {1}, which is outside the vocabulary [0, {2})",
+    UNEQUAL_SHARDS: "c_softmax_with_cross_entropy needs equal shards, but the ranks' widths go "
+    "from {0} to {1}; cross_entropy takes uneven ones",
 }
 
 

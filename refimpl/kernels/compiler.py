@@ -53,12 +53,17 @@ def _compiling_for(capability: tuple[int, int]) -> Any:
 
 def to_cubin(program: Program, capability: tuple[int, int]) -> bytes:
     """Compile a CUDA kernel to a cubin, which a driver older than the compiler can still load."""
+    return link(to_ptx(program, capability), capability)
+
+
+def link(text: str, capability: tuple[int, int]) -> bytes:
+    """Assemble PTX into a cubin."""
     from cuda.bindings import nvjitlink
 
-    ptx = to_ptx(program, capability).encode()
+    ptx = text.encode()
     linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), program.name)
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
         nvjitlink.complete(linker)
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)

@@ -1,5 +1,6 @@
 """Enqueueing a kernel on the calc stream of whichever device the tensors are on."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -25,18 +26,26 @@ def cuda_work(device: Any, program: Program, grid: Grid, *arguments: Any) -> Cal
     """Return the work of launching a CUDA kernel, to pass to ``Stream.enqueue``."""
     if device.kind != "cuda":
         return lambda: device.simulate(program, grid, arguments)
-    import refimpl.kernels.launch_cuda as launch_cuda
-
-    return launch_cuda.prepare(program, device, grid, arguments)
+    return _launcher("cuda")(program, device, grid, arguments)
 
 
 def cpu_work(
     device: Any, program: Program, rows: int, width: int, *arguments: Any
 ) -> Callable[[], None]:
     """Return the work of running a CPU kernel, ``kernel(start, stop, *arguments)``, on all rows."""
-    import refimpl.kernels.launch_cpu as launch_cpu
+    return _launcher("cpu")(program, device, rows, rows * width, arguments)
 
-    return launch_cpu.prepare(program, device, rows, rows * width, arguments)
+
+@functools.cache
+def _launcher(kind: str) -> Callable[..., Callable[[], None]]:
+    """Import a launcher at its first use: one loads the CUDA driver, and the other LLVM."""
+    if kind == "cuda":
+        from refimpl.kernels import launch_cuda
+
+        return launch_cuda.prepare
+    from refimpl.kernels import launch_cpu
+
+    return launch_cpu.prepare
 
 
 def for_each_row(

@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 
 from refimpl.device.cpu import CpuDevice
 from refimpl.kernels import cache
-from refimpl.kernels.program import Program, flatten
+from refimpl.kernels.program import Program
 
 #: Fewer elements than this are not worth waking another thread for.
 _ELEMENTS_PER_THREAD = 1 << 17
@@ -28,8 +28,8 @@ def prepare(
 ) -> Callable[[], None]:
     """Return the work of calling ``kernel(start, stop, *arguments)`` over all ``rows``."""
     with _loading:
-        entry, layout, _ = _load(program)
-    packed = layout.pack(*flatten(arguments, []))
+        entry, pack, _ = _load(program)
+    packed = pack(arguments)
     threads = elements // _ELEMENTS_PER_THREAD
     if threads < 2:
         return lambda: entry(0, rows, packed)
@@ -37,8 +37,8 @@ def prepare(
 
 
 @functools.cache
-def _load(program: Program) -> tuple[Any, struct.Struct, object]:
-    """Return the kernel, its arguments' layout, and the engine that owns its code."""
+def _load(program: Program) -> tuple[Any, Callable[[Any], bytes], object]:
+    """Return the kernel, what packs its arguments, and the engine that owns its code."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
@@ -56,7 +56,8 @@ def _load(program: Program) -> tuple[Any, struct.Struct, object]:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     entry = _Entry(engine.get_function_address(_SYMBOL))
-    return entry, struct.Struct(program.struct_format(skip=2)), engine
+    layout, flatten = struct.Struct(program.struct_format(skip=2)), program.flattener(skip=2)
+    return entry, lambda arguments: layout.pack(*flatten(arguments)), engine
 
 
 @functools.cache

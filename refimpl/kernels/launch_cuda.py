@@ -17,7 +17,7 @@ from refimpl.device.gpu import Gpu
 from refimpl.errors import BackendUnavailableError
 from refimpl.kernels import cache
 from refimpl.kernels.grid import Grid
-from refimpl.kernels.program import Program, flatten
+from refimpl.kernels.program import Program
 
 _FUNCTION = cu.CUfunction_attribute
 
@@ -26,8 +26,10 @@ def prepare(
     program: Program, device: CudaDevice, grid: Grid, arguments: tuple[Any, ...]
 ) -> Callable[[], None]:
     """Return the work of launching the kernel on the calc stream."""
-    device.make_current()
-    function = _load(program, device.index, device.gpu)
+    function = _loaded.get((program, device.index))
+    if function is None:
+        device.make_current()
+        function = _loaded[program, device.index] = _load(program, device.gpu)
     config = _config(grid, device.calc_stream.handle)
     return lambda: function.launch(config, arguments)
 
@@ -35,7 +37,9 @@ def prepare(
 class _Function:
     """A loaded kernel, and a buffer for its arguments. The driver copies that at each launch."""
 
-    def __init__(self, handle: Any, codes: str) -> None:
+    def __init__(self, handle: Any, program: Program) -> None:
+        codes = program.struct_format()
+        self._flatten = program.flattener()
         self._handle = handle
         self._layout = struct.Struct(codes)
         self._buffer = ctypes.create_string_buffer(self._layout.size)
@@ -46,13 +50,16 @@ class _Function:
 
     def launch(self, config: Any, arguments: tuple[Any, ...]) -> None:
         with self._lock:
-            self._layout.pack_into(self._buffer, 0, *flatten(arguments, []))
+            self._layout.pack_into(self._buffer, 0, *self._flatten(arguments))
             check(cu.cuLaunchKernelEx(config, self._handle, ctypes.addressof(self._pointers), 0))
 
 
-@functools.cache
-def _load(program: Program, index: int, gpu: Gpu) -> _Function:
-    """Load the kernel into the current context, which is that of GPU ``index``."""
+#: Kernels by program and GPU. They live in the GPU's primary context, which lasts.
+_loaded: dict[tuple[Program, int], _Function] = {}
+
+
+def _load(program: Program, gpu: Gpu) -> _Function:
+    """Load the kernel into the current context."""
 
     def build() -> bytes:
         from refimpl.kernels import compiler
@@ -70,7 +77,7 @@ def _load(program: Program, index: int, gpu: Gpu) -> _Function:
     if gpu.capability >= (9, 0):
         large_clusters = _FUNCTION.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
         check(cu.cuFuncSetAttribute(handle, large_clusters, 1))
-    return _Function(handle, program.struct_format())
+    return _Function(handle, program)
 
 
 @functools.lru_cache(maxsize=1024)

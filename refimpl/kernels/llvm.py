@@ -32,8 +32,6 @@ def primitive(result: str, *parameters: str) -> Callable[[Any], Any]:
 class Lowering:
     """What the GPU and the CPU have in common."""
 
-    address_space = 0
-
     def __init__(self, variant: Variant) -> None:
         self.dtype = variant.dtype
         self.lanes = variant.constants()["LANES"]
@@ -76,7 +74,7 @@ class Lowering:
         return typing
 
     def _pointer(self, b: Any, address: Any, kind: Any) -> Any:
-        return b.inttoptr(address, kind.as_pointer(self.address_space))
+        raise NotImplementedError
 
     def _item(self, b: Any, array: Any, index: Any) -> Any:
         return b.gep(self._pointer(b, array, self.real), [index])
@@ -179,6 +177,12 @@ class Lowering:
 class CpuLowering(Lowering):
     """The CPU's primitives. Its exponential is Python, in ``cpu_math.py``."""
 
+    def _pointer(self, b: Any, address: Any, kind: Any) -> Any:
+        # LLVM sees that offsets from one pointer are neighbours, and loads them as a vector. It
+        # would gather integers that are each cast to a pointer. Any origin but null will do.
+        origin = b.inttoptr(I64(4096), ir.IntType(8).as_pointer())
+        return b.bitcast(b.gep(origin, [b.sub(address, I64(4096))]), kind.as_pointer())
+
     def _from_half(self, b: Any, bits: Any) -> Any:
         return b.fpext(b.bitcast(bits, HALF), F32)
 
@@ -234,12 +238,13 @@ class CpuLowering(Lowering):
 class GpuLowering(Lowering):
     """The GPU's primitives, for one compute capability."""
 
-    address_space = 1  # Global memory.
-
     def __init__(self, variant: Variant, capability: tuple[int, int]) -> None:
         super().__init__(variant)
         self.strided = variant.strided
         self.capability = capability
+
+    def _pointer(self, b: Any, address: Any, kind: Any) -> Any:
+        return b.inttoptr(address, kind.as_pointer(addrspace=1))  # Global memory.
 
     def _ptx(self, b: Any, text: str, constraints: str, result: Any, *arguments: Any) -> Any:
         """Emit inline PTX. With ``~{memory}`` it keeps its place among loads and stores."""

@@ -1,11 +1,13 @@
 """Enqueueing the loss's kernels: from tensors to addresses, a variant and a launch."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from refimpl import dtypes
 from refimpl.device import DeviceContext, Tensor
+from refimpl.device.gpu import Gpu
 from refimpl.kernels import loss_cpu, loss_cuda, message, plans
 from refimpl.kernels.grid import Grid, power_of_two
 from refimpl.kernels.launch import cpu_work, cuda_work, for_each_row, runs_cuda_kernels
@@ -50,18 +52,13 @@ class ShardKernels:
         self.rows = labels.size
         self.real = dtypes.compute_dtype(logits.dtype)
         self._shard = Shard(logit_rows, label_rows, self.rows, logits.shape[-1], live, vocab_start)
-        self._options = _as_options(settings)
-        weight = settings.class_weight
-        self.label_reads = (self.labels,) if weight is None else (self.labels, weight)
-        self._variant = Variant(
-            logits.dtype,
-            strided=logit_rows.column_step != logits.dtype.itemsize,
-            smoothing=settings.label_smoothing > 0,
-            weighted=weight is not None,
-            z_loss=settings.z_loss != 0,
-            softcap=settings.softcap is not None,
-            flipped=settings.softcap is None and settings.logit_scale <= 0,
-        )
+        strided, weight = logit_rows.column_step != logits.dtype.itemsize, settings.class_weight
+        self._variant, self._options = _specialise(logits.dtype, strided, *settings[:-1])
+        self.label_reads: tuple[Tensor, ...] = (self.labels,)
+        if weight is not None:
+            self._variant = self._variant._replace(weighted=True)
+            self._options = self._options._replace(weights=weight.address, weight_count=weight.size)
+            self.label_reads += (weight,)
 
     def new_message(self, ranks: int = 1) -> Tensor:
         """Allocate room for the messages of ``ranks`` ranks."""
@@ -70,7 +67,7 @@ class ShardKernels:
 
     def statistics(self, out: Tensor) -> None:
         """Write this rank's message."""
-        self._launch("statistics", plans.forward, self._variant, (out.address,), (), (out,))
+        self._launch("statistics", self._variant, (out.address,), (), (out,))
 
     def merge_ranks(
         self, messages: Tensor, vocab_size: int | None, loss: Tensor, slopes: Tensor
@@ -94,20 +91,19 @@ class ShardKernels:
     def forward(self, loss: Tensor, slopes: Tensor) -> None:
         """Find each row's loss and slopes, where the shard is the whole vocabulary."""
         results = self._results(loss, slopes)
-        self._launch("forward", plans.forward, self._variant, (results,), (), (loss, slopes))
+        self._launch("forward", self._variant, (results,), (), (loss, slopes))
 
     def backward(self, slopes: Tensor, gradient: Gradient) -> None:
         """Write the gradient."""
         back, variant, reads = self._backward(gradient)
         arguments, writes = (slopes.address, back), (gradient.out,)
-        self._launch("backward", plans.backward, variant, arguments, (slopes, *reads), writes)
+        self._launch("backward", variant, arguments, (slopes, *reads), writes)
 
     def forward_and_backward(self, loss: Tensor, slopes: Tensor, gradient: Gradient) -> None:
         """Do :meth:`forward` and :meth:`backward` in one kernel."""
         back, variant, reads = self._backward(gradient)
         arguments, writes = (self._results(loss, slopes), back), (loss, slopes, gradient.out)
-        plan = plans.forward_and_backward
-        self._launch("forward_and_backward", plan, variant, arguments, reads, writes)
+        self._launch("forward_and_backward", variant, arguments, reads, writes)
 
     def reduce(self, losses: Tensor | None, result: Tensor | None, factor: Tensor | None) -> None:
         """Sum ``losses`` into ``result``. With ``factor``, take the mean and store its factor."""
@@ -147,20 +143,21 @@ class ShardKernels:
             return True  # The CPU's vectors need no alignment.
         if (logits.address - grad.address) % VECTOR_BYTES:
             return False
+        if logits[1:] == grad[1:]:
+            return True
         # Modulo 16, each must advance by the same step from any row to the next.
         steps = {rows.row_step % VECTOR_BYTES for rows in (logits, grad)}
         for rows in (logits, grad):
             if rows.run_length < self.rows:
                 steps.add((rows.run_step - (rows.run_length - 1) * rows.row_step) % VECTOR_BYTES)
-        return len(steps) == 1 or logits[1:] == grad[1:]
+        return len(steps) == 1
 
     def _launch(
         self,
         name: str,
-        plan_for: Callable[..., plans.Plan],
         variant: Variant,
         arguments: tuple[Any, ...],
-        reads: Any,
+        reads: Sequence[Tensor],
         writes: tuple[Tensor, ...],
     ) -> None:
         if self.rows == 0:
@@ -168,11 +165,7 @@ class ShardKernels:
         device: Any = self.device
         shard, options = self._shard, self._options
         if runs_cuda_kernels(device):
-            lanes = 1 if variant.strided else VECTOR_BYTES // variant.dtype.itemsize
-            plan = plan_for(device.gpu, self.rows, shard.width // lanes, not variant.strided)
-            if plan.staged:
-                variant = variant._replace(staged=True)
-            program = Program(getattr(loss_cuda, name), variant)
+            program, plan = _plan(name, variant, device.gpu, self.rows, shard.width)
             work = cuda_work(device, program, plan.grid, shard, options, *arguments, plan.split)
         else:
             program = Program(getattr(loss_cpu, name), variant)
@@ -181,21 +174,39 @@ class ShardKernels:
         device.calc_stream.enqueue(f"cross_entropy {name}", work, reads, writes)
 
 
-def _as_options(settings: Settings) -> Options:
-    scale, weight = settings.logit_scale, settings.class_weight
-    if settings.softcap is not None:
-        inner, slope = scale / settings.softcap, settings.softcap
+@functools.lru_cache(maxsize=256)
+def _specialise(
+    dtype: dtypes.DType,
+    strided: bool,
+    ignore_index: int,
+    label_smoothing: float,
+    smoothing: str,
+    z_loss: float,
+    softcap: float | None,
+    scale: float,
+) -> tuple[Variant, Options]:
+    """Divide the settings into what is compiled in and what is passed at each launch."""
+    if softcap is not None:
+        inner, slope = scale / softcap, softcap
     else:
         inner, slope = (math.copysign(1, scale), abs(scale)) if scale else (0.0, 1.0)
-    return Options(
-        settings.ignore_index,
-        weight.address if weight else 0,
-        weight.size if weight else 0,
-        int(settings.smoothing == "others"),
-        settings.label_smoothing,
-        settings.z_loss,
-        scale,
-        inner,
-        slope,
-        slope * math.log2(math.e),
+    variant = Variant(
+        dtype,
+        strided,
+        smoothing=label_smoothing > 0,
+        z_loss=z_loss != 0,
+        softcap=softcap is not None,
+        flipped=softcap is None and scale <= 0,
     )
+    others, rate = int(smoothing == "others"), slope * math.log2(math.e)
+    numbers = (label_smoothing, z_loss, scale, inner, slope, rate)
+    return variant, Options(ignore_index, 0, 0, others, *numbers)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    name: str, variant: Variant, gpu: Gpu, rows: int, width: int
+) -> tuple[Program, plans.Plan]:
+    vectors = width if variant.strided else width * variant.dtype.itemsize // VECTOR_BYTES
+    plan = plans.BY_KERNEL[name](gpu, rows, vectors, not variant.strided)
+    return Program(getattr(loss_cuda, name), variant._replace(staged=plan.staged)), plan

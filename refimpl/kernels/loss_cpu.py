@@ -15,7 +15,7 @@ from refimpl.kernels.row_math import (
     Shard,
     Slopes,
     Stats,
-    check_row,
+    check_label,
     finish_row,
     gradient_of,
     ignored_row,
@@ -80,7 +80,7 @@ def forward_row(shard: Shard, row: int, options: Options, results: Results) -> S
     label = load_label(shard.labels, row)
     loss, slopes = ignored_row()
     if label != options.ignore_index:
-        check_row(row, label, shard.live, options, results.fault)
+        check_label(row, label, shard.live, results.fault)
         stats, picked = scan(shard, row, options), pick(shard, row, label, options)
         loss, slopes = finish_row(stats, picked, label, shard.live, options)
     save_row(results, row, loss, slopes)
@@ -117,11 +117,21 @@ def backward_row(shard: Shard, row: int, options: Options, slopes: Slopes, back:
     label = load_label(shard.labels, row)
     live = 0 if label == options.ignore_index else shard.live
     slopes = scale(slopes, upstream_of(back, row))
-    for column in range(live):
-        x = load(source + column * step)
-        gradient = gradient_of(x, shard.vocab_start + column, slopes, options)
-        store(target + column * target_step, gradient)
+    if target == source:
+        # Spelled out for the compiler, whose own test for overlap would choose its scalar loop.
+        write_gradient(source, step, source, shard, live, slopes, options)
+    else:
+        write_gradient(target, target_step, source, shard, live, slopes, options)
     if shard.vocab_start <= label < shard.vocab_start + live:
         store(target + (label - shard.vocab_start) * target_step, slopes.at_label)
     for column in range(live, shard.width):
         store(target + column * target_step, real(0))
+
+
+@device_function
+def write_gradient(
+    target: int, step: int, source: int, shard: Shard, live: int, slopes: Slopes, options: Options
+) -> None:
+    for column in range(live):
+        x = load(source + column * column_step(shard.logits))
+        store(target + column * step, gradient_of(x, shard.vocab_start + column, slopes, options))

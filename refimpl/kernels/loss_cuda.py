@@ -26,7 +26,7 @@ from refimpl.kernels.row_math import (
     Results,
     Shard,
     Slopes,
-    check_row,
+    check_label,
     finish_row,
     ignored_row,
     load_slopes,
@@ -119,7 +119,7 @@ def forward_row(
     stats = merge_team(scan(span, 0, options), options)
     loss, slopes = finish_row(stats, picked, label, shard.live, options)
     if is_leader():
-        check_row(row, label, shard.live, options, results.fault)
+        check_label(row, label, shard.live, results.fault)
         save_row(results, row, loss, slopes)
     return slopes
 

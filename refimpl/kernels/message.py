@@ -8,14 +8,14 @@ bytes in rank order, so every rank gets the same bits.
 from typing import NamedTuple
 
 from refimpl.device import Tensor
-from refimpl.device.faults import BAD_SHARDS, BAD_VOCAB_SIZE
+from refimpl.device.faults import BAD_CLASS_WEIGHT, BAD_SHARDS, BAD_VOCAB_SIZE
 from refimpl.kernels.primitives import load_int, load_real, store_int, store_real
 from refimpl.kernels.row_math import (
     Options,
     Results,
     Shard,
     Stats,
-    check_row,
+    check_label,
     finish_row,
     ignored_row,
     merge,
@@ -88,18 +88,17 @@ def merge_ranks(row: int, first: int, step: int, job: Gathered) -> None:
 
     label, classes = load_label(job.labels, row), count_classes(job)
     loss, slopes = undefined_row()
-    if classes >= 0:
-        check_row(row, label, classes, job.options, job.results.fault)
-        if label == job.options.ignore_index:
-            loss, slopes = ignored_row()
-        elif not WEIGHTED or job.options.weight_count >= classes:
-            loss, slopes = finish_row(stats, picked, label, classes, job.options)
+    if classes >= 0 and label == job.options.ignore_index:
+        loss, slopes = ignored_row()
+    elif classes >= 0:
+        check_label(row, label, classes, job.results.fault)
+        loss, slopes = finish_row(stats, picked, label, classes, job.options)
     save_row(job.results, row, loss, slopes)
 
 
 @device_function
 def count_classes(job: Gathered) -> int:
-    """Return the vocabulary's size. If the shards do not tile it, report that and return -1."""
+    """Return the vocabulary's size. If the shards do not fit it, report that and return -1."""
     columns = 0
     for rank in range(job.ranks):
         columns += load_int(job.address + rank * job.message_bytes + 8, 8)
@@ -119,4 +118,8 @@ def count_classes(job: Gathered) -> int:
     if job.vocab_size > columns:
         report_fault(job.results.fault, BAD_VOCAB_SIZE, job.vocab_size, columns, 0)
         return -1
-    return columns if job.vocab_size < 0 else job.vocab_size
+    classes = columns if job.vocab_size < 0 else job.vocab_size
+    if WEIGHTED and not classes <= job.options.weight_count <= columns:
+        report_fault(job.results.fault, BAD_CLASS_WEIGHT, job.options.weight_count, classes, 0)
+        return -1
+    return classes

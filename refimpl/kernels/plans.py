@@ -1,9 +1,9 @@
 """How each pass of the loss is laid over a GPU. The numbers were tuned on Hopper."""
 
-import functools
 from typing import NamedTuple
 
 from refimpl.device.gpu import Gpu
+from refimpl.errors import InvalidArgumentError
 from refimpl.kernels.grid import MAX_BLOCKS_YZ, Grid, ceil_div, power_of_two
 from refimpl.kernels.passes import Split
 from refimpl.kernels.team import SLOT_BYTES, WARP
@@ -11,6 +11,8 @@ from refimpl.kernels.template import VECTOR_BYTES
 
 _SHORT_ROW_BLOCK = 128
 _CACHE_LINE = 128
+# A block counts its vectors in 32 bits, and looks a few thousand ahead.
+_MAX_SHARE = 2**31 - 2**13
 
 
 class Plan(NamedTuple):
@@ -31,6 +33,8 @@ def lay_out(
     down = ceil_div(rows, together)
     layers = ceil_div(down, MAX_BLOCKS_YZ)
     share = ceil_div(ceil_div(vectors, blocks), 8) * 8  # Whole cache lines.
+    if share > _MAX_SHARE:
+        raise InvalidArgumentError(f"a row of {vectors} vectors is too long for this GPU's kernels")
     shared_bytes = SLOT_BYTES + staged * together * share * VECTOR_BYTES
     grid = Grid(
         (blocks, ceil_div(down, layers), layers),
@@ -42,24 +46,25 @@ def lay_out(
     return Plan(grid, Split(share, _CACHE_LINE if vectors >= 1024 else VECTOR_BYTES), staged)
 
 
-@functools.lru_cache(maxsize=1024)
 def forward(gpu: Gpu, rows: int, vectors: int, can_stage: bool) -> Plan:
     """Plan a pass that only reads."""
     blocks = _blocks_to_fill(gpu, rows, vectors)
-    threads = power_of_two(vectors // blocks // 16, 8, 256)
+    # A thread's share of the merge is paid once, so it pays to give each some 16 vectors. The
+    # largest blocks only help when there are few, or when they last long.
+    large = rows * blocks < 4 * gpu.multiprocessors or vectors > 20_000
+    threads = power_of_two(vectors // blocks // 16, 8, 512 if large else 256)
     return lay_out(rows, vectors, threads, blocks, clustered=True)
 
 
-@functools.lru_cache(maxsize=1024)
 def backward(gpu: Gpu, rows: int, vectors: int, can_stage: bool) -> Plan:
     """Plan the gradient: many small blocks, as in a copy."""
-    threads = power_of_two(vectors // 4, 8, 256)
+    threads = power_of_two(vectors // 4, 8, 128)
     return lay_out(rows, vectors, threads, max(1, ceil_div(vectors, 4 * threads)), clustered=False)
 
 
-@functools.lru_cache(maxsize=1024)
 def forward_and_backward(gpu: Gpu, rows: int, vectors: int, can_stage: bool) -> Plan:
     """Plan both passes, with the row in shared memory if it fits."""
+    # With 64 KB a block, three share a multiprocessor and keep its memory traffic steady.
     blocks = max(
         _blocks_to_fill(gpu, rows, vectors),
         power_of_two(ceil_div(vectors * VECTOR_BYTES, 64 * 1024), 1, _largest_cluster(gpu)),
@@ -71,6 +76,14 @@ def forward_and_backward(gpu: Gpu, rows: int, vectors: int, can_stage: bool) -> 
     return forward(gpu, rows, vectors, False)
 
 
+BY_KERNEL = {
+    "statistics": forward,
+    "forward": forward,
+    "backward": backward,
+    "forward_and_backward": forward_and_backward,
+}
+
+
 def _largest_cluster(gpu: Gpu) -> int:
     # Every GPU with clusters takes 8 blocks. 16 need all of a large Hopper.
     if gpu.capability < (9, 0):
@@ -80,5 +93,5 @@ def _largest_cluster(gpu: Gpu) -> int:
 
 def _blocks_to_fill(gpu: Gpu, rows: int, vectors: int) -> int:
     """Split long rows when they are too few to give every multiprocessor work."""
-    wanted = min(ceil_div(4 * gpu.multiprocessors, rows), vectors // 1024)
+    wanted = min(gpu.multiprocessors // rows, vectors // 1024)
     return power_of_two(wanted, 1, _largest_cluster(gpu))

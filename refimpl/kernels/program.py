@@ -7,14 +7,15 @@ one C struct, with each ``int`` 8 bytes wide and each ``float`` a ``real``.
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple, cast, get_type_hints
 
 from refimpl import dtypes
 from refimpl.kernels.template import Variant, globals_read
 
 Source = Callable[..., None]
+Flatten = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 # The files that shape every kernel, whatever it calls.
 _TOOLCHAIN = ("compiler", "cpu_math", "llvm", "template")
@@ -46,6 +47,24 @@ class Program(NamedTuple):
 
         return "".join(map(layout, self.parameters()[skip:]))
 
+    def flattener(self, skip: int = 0) -> Flatten:
+        """Return a function that lists the numbers in the same parameters' nested tuples.
+
+        Walking the tuples at each launch would cost more than the launch, so the walk is written
+        out once, as in ``lambda a: (*a[0][0], a[0][1], ...)``.
+        """
+
+        def spell(kinds: Iterable[type], path: str) -> Iterator[str]:
+            for index, kind in enumerate(kinds):
+                fields = get_type_hints(kind).values()
+                if all(field in (int, float) for field in fields):
+                    yield f"{'*' if fields else ''}{path}[{index}]"
+                else:
+                    yield from spell(fields, f"{path}[{index}]")
+
+        items = ", ".join(spell(self.parameters()[skip:], "a"))
+        return cast(Flatten, eval(f"lambda a: ({items},)"))
+
     def fingerprint(self) -> str:
         """Return text that changes whenever the source or the variant does."""
         here = Path(__file__).parent
@@ -69,16 +88,6 @@ class Program(NamedTuple):
             return f"{kind.__name__}({', '.join(f'{name}: {describe(k)}' for name, k in fields)})"
 
         return ", ".join(map(describe, self.parameters()))
-
-
-def flatten(arguments: Iterable[Any], into: list[Any]) -> list[Any]:
-    """Append the numbers in nested tuples to a list, in order."""
-    for argument in arguments:
-        if isinstance(argument, tuple):
-            flatten(argument, into)
-        else:
-            into.append(argument)
-    return into
 
 
 def _parameters(function: Source) -> list[type]:

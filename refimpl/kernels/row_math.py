@@ -11,7 +11,7 @@ a large common offset costs no precision.
 import math
 from typing import NamedTuple
 
-from refimpl.device.faults import BAD_CLASS_WEIGHT, BAD_LABEL
+from refimpl.device.faults import BAD_LABEL
 from refimpl.kernels.primitives import exp2, larger, load, load_real, log, store_real, tanh
 from refimpl.kernels.rows import Rows, column_step, report_fault, row_address
 from refimpl.kernels.template import (
@@ -246,11 +246,9 @@ def upstream_of(backward: Backward, row: int) -> float:
 
 
 @device_function
-def check_row(row: int, label: int, classes: int, options: Options, fault: int) -> None:
-    """Report a label outside the vocabulary, or class weights that do not cover it."""
-    if WEIGHTED and options.weight_count < classes:
-        report_fault(fault, BAD_CLASS_WEIGHT, options.weight_count, classes, 0)
-    if label != options.ignore_index and not 0 <= label < classes:
+def check_label(row: int, label: int, classes: int, fault: int) -> None:
+    """Report a label outside the vocabulary."""
+    if not 0 <= label < classes:
         report_fault(fault, BAD_LABEL, row, label, classes)
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from refimpl.device.faults import BAD_LABEL
+from refimpl.device.faults import BAD_LABEL, UNEQUAL_SHARDS
 from refimpl.kernels.primitives import exp2, load, load_real, log, store, store_real
 from refimpl.kernels.rows import Rows, column_step, load_label, report_fault, row_address
 from refimpl.kernels.template import device_function, real
@@ -11,6 +11,9 @@ from refimpl.kernels.template import device_function, real
 LOG2_E = math.log2(math.e)
 #: What Paddle gives for an infinite loss.
 LARGEST_LOSS = 1e20
+#: The shard's width and its negative follow the maxima through their all-reduce. So each rank
+#: learns the widest and the narrowest shard, at the cost of no further collective.
+WIDTH_ITEMS = 2
 
 
 class Labels(NamedTuple):
@@ -24,12 +27,14 @@ class Labels(NamedTuple):
     fault: int
 
 
-class Rebase(NamedTuple):
-    """Arrays with a real for each row."""
+class Tops(NamedTuple):
+    """Arrays with a real for each row: the maximum to all-reduce, this rank's, and the sum."""
 
-    total: int
-    own_top: int
     top: int
+    own_top: int
+    total: int
+    rows: int
+    width: int
 
 
 class Softmax(NamedTuple):
@@ -38,8 +43,7 @@ class Softmax(NamedTuple):
     softmax: Rows
     loss: int
     logits: Rows
-    top: int
-    total: int
+    tops: Tops
     picked: int
     labels: Labels
 
@@ -54,7 +58,16 @@ class SoftmaxGrad(NamedTuple):
 
 
 @device_function
-def rebase_total(row: int, first: int, step: int, job: Rebase) -> None:
+def offer_top(row: int, first: int, step: int, job: Tops) -> None:
+    """Fill the array whose maximum is all-reduced."""
+    store_real(job.top, row, load_real(job.own_top, row))
+    if row == 0:
+        store_real(job.top, job.rows, real(job.width))
+        store_real(job.top, job.rows + 1, real(-job.width))
+
+
+@device_function
+def rebase_total(row: int, first: int, step: int, job: Tops) -> None:
     """Take this rank's sum of exponentials against the maximum of all ranks."""
     drop = load_real(job.own_top, row) - load_real(job.top, row)
     store_real(job.total, row, load_real(job.total, row) * exp2(drop * real(LOG2_E)))
@@ -63,7 +76,12 @@ def rebase_total(row: int, first: int, step: int, job: Rebase) -> None:
 @device_function
 def softmax_and_loss(row: int, first: int, step: int, job: Softmax) -> None:
     """Normalise this rank's columns, and find the loss."""
-    top, total = load_real(job.top, row), load_real(job.total, row)
+    tops = job.tops
+    top, total = load_real(tops.top, row), load_real(tops.total, row)
+    widest, narrowest = load_real(tops.top, tops.rows), -load_real(tops.top, tops.rows + 1)
+    if widest != narrowest:
+        report_fault(job.labels.fault, UNEQUAL_SHARDS, int(narrowest), int(widest), 0)
+        total = real(math.nan)
     source, target = row_address(job.logits, row), row_address(job.softmax, row)
     share = real(1) / total
     for column in range(first, job.labels.width, step):

@@ -1,13 +1,11 @@
 """Argument checks that the losses share. Each refuses before anything is enqueued."""
 
-import math
 import numbers
 from typing import Any
 
 import numpy as np
 
 from refimpl import dtypes
-from refimpl.comm import ProcessGroup
 from refimpl.device import DeviceContext, Tensor
 from refimpl.device.layout import Shape
 from refimpl.device.tensor import check_tensor, check_writable
@@ -36,16 +34,7 @@ def logits_and_labels(logits: Tensor, labels: Tensor, device: DeviceContext | No
         )
 
 
-def group_device(group: ProcessGroup | None) -> DeviceContext | None:
-    """Return the device of a group, if there is one."""
-    if group is None:
-        return None
-    if not isinstance(group, ProcessGroup):
-        raise InvalidArgumentError(f"group must be a ProcessGroup or None, not {group!r}")
-    return group.device
-
-
-def whole_number(name: str, value: Any, low: int = -(2**63) + 1, high: int = 2**62) -> int:
+def whole_number(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1) -> int:
     """Check an integer from ``low`` to ``high``."""
     if (type(value) is int or isinstance(value, np.integer)) and low <= value <= high:
         return int(value)
@@ -106,12 +95,3 @@ def gradient_out(out: Tensor | None, like: Tensor, *others: Tensor | None) -> Te
             "out overlaps an input, other than by being the logits themselves"
         )
     return out
-
-
-def nonzero_scale(value: float) -> float:
-    """Refuse a scale so small that float32 would turn it into 0."""
-    if value and math.fabs(value) < 1 / LARGEST_OPTION:
-        raise InvalidArgumentError(
-            f"logit_scale must be 0 or at least 1e-18 in size, not {value!r}"
-        )
-    return value

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
-from refimpl.comm import ProcessGroup
-from refimpl.device import Tensor
+from refimpl.device import DeviceContext, Tensor
 from refimpl.errors import InvalidArgumentError
 from refimpl.kernels.loss import Gradient, Settings, ShardKernels
 from refimpl.ops import checks
 from refimpl.ops.loss_arguments import prepare
+from refimpl.ops.ring import GroupLike, resolve
 
 
 class Ranks(NamedTuple):
@@ -21,6 +21,9 @@ class Ranks(NamedTuple):
     size: int
     #: ``all_gather(out, x)``, in the order of the calc stream.
     all_gather: Callable[[Tensor, Tensor], object]
+
+
+ALONE = Ranks(0, 1, lambda out, x: None)
 
 
 @dataclass(slots=True)
@@ -38,7 +41,7 @@ class CrossEntropyResult:
 def cross_entropy(
     logits: Tensor,
     labels: Tensor,
-    group: ProcessGroup | None = None,
+    group: GroupLike | None = None,
     *,
     vocab_start: int | None = None,
     vocab_size: int | None = None,
@@ -61,7 +64,7 @@ def cross_entropy(
     Args:
         logits: This rank's shard, ``[..., width]``. Shards may be uneven or empty.
         labels: Global class ids, ``[...]`` or ``[..., 1]``, the same on every rank.
-        group: The ranks that hold the shards. ``None`` if the logits are whole.
+        group: The group or ring id of the ranks that hold the shards. ``None`` if they are whole.
         vocab_start: The global id of this shard's first column. Default: ``rank * width``.
         vocab_size: Columns from here on are padding, with no probability and a zero gradient.
         ignore_index: Rows with this label have a loss and a gradient of exactly 0.
@@ -78,7 +81,7 @@ def cross_entropy(
     Returns:
         A result whose ``loss`` is float32, or float64 for float64 logits.
     """
-    device, ranks = checks.group_device(group), ranks_of(group)
+    device, ranks = _place(group)
     settings = Settings(
         ignore_index, label_smoothing, smoothing, z_loss, softcap, logit_scale, class_weight
     )
@@ -114,7 +117,7 @@ def cross_entropy_grad(
 def cross_entropy_and_grad(
     logits: Tensor,
     labels: Tensor,
-    group: ProcessGroup | None = None,
+    group: GroupLike | None = None,
     *,
     upstream: Tensor | ArrayLike | None = None,
     out: Tensor | None = None,
@@ -133,7 +136,7 @@ def cross_entropy_and_grad(
 
     With one rank a single kernel does both, and reads the logits once.
     """
-    device, ranks = checks.group_device(group), ranks_of(group)
+    device, ranks = _place(group)
     settings = Settings(
         ignore_index, label_smoothing, smoothing, z_loss, softcap, logit_scale, class_weight
     )
@@ -154,13 +157,11 @@ def cross_entropy_and_grad(
     return result, gradient.out
 
 
-def ranks_of(group: ProcessGroup | None) -> Ranks:
-    """Describe a refimpl group, or a rank that is alone."""
+def _place(group: GroupLike | None) -> tuple[DeviceContext | None, Ranks]:
     if group is None:
-        return Ranks(0, 1, lambda out, x: None)
-    return Ranks(
-        group.rank, group.size, lambda out, x: group.all_gather(out, x, use_calc_stream=True)
-    )
+        return None, ALONE
+    link = resolve(group)
+    return link.device, Ranks(link.rank, link.size, link.all_gather)
 
 
 def forward(

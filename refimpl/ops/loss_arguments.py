@@ -1,5 +1,6 @@
 """From the arguments of ``cross_entropy`` to kernels that are ready to launch."""
 
+import functools
 from typing import Any
 
 from refimpl.device import DeviceContext, Tensor
@@ -43,21 +44,37 @@ def prepare(
 
 
 def _settings(given: Settings, logits: Tensor, classes: int | None, ranks: int) -> Settings:
+    try:
+        settings = _remembered_numbers(*given[:-1])
+    except TypeError:  # Something cannot be hashed, and so is no number either.
+        settings = _numbers(*given[:-1])
+    if given.class_weight is None:
+        return settings
+    return settings._replace(class_weight=_class_weight(given.class_weight, logits, classes, ranks))
+
+
+def _numbers(
+    ignore_index: Any, alpha: Any, smoothing: Any, z_loss: Any, softcap: Any, logit_scale: Any
+) -> Settings:
     largest = checks.LARGEST_OPTION
+    scale = checks.number("logit_scale", logit_scale, -largest)
+    if 0 < abs(scale) < 1 / largest:
+        raise InvalidArgumentError(f"logit_scale must be 0 or at least 1e-18 in size, not {scale}")
     return Settings(
-        checks.whole_number("ignore_index", given.ignore_index, -(2**63), 2**63 - 1),
-        checks.number("label_smoothing", given.label_smoothing, 0, 1),
-        checks.choice("smoothing", given.smoothing, "uniform", "others"),
-        checks.number("z_loss", given.z_loss, 0),
-        None if given.softcap is None else checks.number("softcap", given.softcap, 1 / largest),
-        checks.nonzero_scale(checks.number("logit_scale", given.logit_scale, -largest)),
-        _class_weight(given.class_weight, logits, classes, ranks),
+        checks.whole_number("ignore_index", ignore_index),
+        checks.number("label_smoothing", alpha, 0, 1),
+        checks.choice("smoothing", smoothing, "uniform", "others"),
+        checks.number("z_loss", z_loss, 0),
+        None if softcap is None else checks.number("softcap", softcap, 1 / largest),
+        scale,
     )
 
 
-def _class_weight(given: Any, logits: Tensor, classes: int | None, ranks: int) -> Tensor | None:
-    if given is None:
-        return None
+# A training loop passes the same options at every step.
+_remembered_numbers = functools.lru_cache(maxsize=256, typed=True)(_numbers)
+
+
+def _class_weight(given: Any, logits: Tensor, classes: int | None, ranks: int) -> Tensor:
     weight = contiguous(checks.reals("class_weight", given, logits))
     # Weights for the padding may follow those of the vocabulary.
     too_long = ranks == 1 and weight.size > logits.shape[-1]

@@ -5,28 +5,40 @@
 
 from numpy.typing import ArrayLike
 
-from refimpl.comm import ProcessGroup
 from refimpl.device import Tensor
-from refimpl.kernels import message
 from refimpl.kernels import softmax as kernels
 from refimpl.kernels.launch import for_each_row
 from refimpl.kernels.loss import Settings, ShardKernels
+from refimpl.kernels.message import PICKED, TOP, TOTAL, field_of
 from refimpl.kernels.movement import per_row, rows_of
 from refimpl.kernels.template import Variant
 from refimpl.ops import checks
+from refimpl.ops.ring import GroupLike, Link, resolve
 
 _NO_LABEL = -(2**63)
 
 
 def c_softmax_with_cross_entropy(
-    logits: Tensor, label: Tensor, group: ProcessGroup, ignore_index: int = -100
+    logits: Tensor,
+    label: Tensor,
+    group: GroupLike,
+    ignore_index: int = -100,
+    *,
+    use_calc_stream: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Return this rank's slice of the softmax, and the loss with shape ``[..., 1]``.
 
     The shards must be equal. An ignored row has loss 0 and a normal softmax. An infinite loss
     becomes 1e20. The softmax has the logits' type; the loss is float32, or float64 for float64.
     """
-    label, labels = _labels(logits, label, group, ignore_index)
+    ring = resolve(group)
+    # Kernels and all-reduces feed each other, so all of them go on one stream.
+    with ring.on_stream(use_calc_stream):
+        return _forward(logits, label, ring, ignore_index)
+
+
+def _forward(logits: Tensor, label: Tensor, ring: Link, ignore_index: int) -> tuple[Tensor, Tensor]:
+    label, labels = _labels(logits, label, ring, ignore_index)
     device, width = logits.device, logits.shape[-1]
     shard = ShardKernels(logits, label, labels.vocab_start, width, Settings(_NO_LABEL))
     rows, real = shard.rows, shard.real
@@ -34,34 +46,24 @@ def c_softmax_with_cross_entropy(
     # 1. One pass finds each row's maximum, sum of exponentials and target logit in this shard.
     mine = shard.new_message()
     shard.statistics(mine)
-    own_top, total, picked = (
-        message.field_of(mine, field, rows)
-        for field in (message.TOP, message.TOTAL, message.PICKED)
-    )
+    total, picked = (field_of(mine, field, rows) for field in (TOTAL, PICKED))
 
     # 2. All-reduce the maximum, and take the sum against it.
-    top = device.empty(rows, real)
-    group.all_reduce(top, own_top, "max", use_calc_stream=True)
-    rebase = kernels.Rebase(total.address, own_top.address, top.address)
-    for_each_row(kernels.rebase_total, Variant(real), (rows, 1), rebase, (own_top, top), (total,))
+    top = device.empty(rows + kernels.WIDTH_ITEMS, real)
+    tops = kernels.Tops(top.address, field_of(mine, TOP, rows).address, total.address, rows, width)
+    for_each_row(kernels.offer_top, Variant(real), (rows, 1), tops, (mine,), (top,))
+    ring.all_reduce(top, top, "max")
+    for_each_row(kernels.rebase_total, Variant(real), (rows, 1), tops, (mine, top), (total,))
 
     # 3. All-reduce the target logit, which is 0 on every rank but its owner. Then the sum.
-    group.all_reduce(picked, picked, "sum", use_calc_stream=True)
-    group.all_reduce(total, total, "sum", use_calc_stream=True)
+    ring.all_reduce(picked, picked, "sum")
+    ring.all_reduce(total, total, "sum")
 
     # 4. softmax = exp(x - maximum) / sum, and loss = log(sum) - (target - maximum).
     softmax = device.empty(logits.shape, logits.dtype)
     loss = device.empty((*logits.shape[:-1], 1), real)
     logits, source = rows_of(shard.logits)
-    job = kernels.Softmax(
-        rows_of(softmax)[1],
-        loss.address,
-        source,
-        top.address,
-        total.address,
-        picked.address,
-        labels,
-    )
+    job = kernels.Softmax(rows_of(softmax)[1], loss.address, source, tops, picked.address, labels)
     variant = Variant(logits.dtype, strided=source.column_step != logits.dtype.itemsize)
     reads = (logits, label, top, total, picked)
     for_each_row(kernels.softmax_and_loss, variant, (rows, width), job, reads, (softmax, loss))
@@ -72,14 +74,14 @@ def c_softmax_with_cross_entropy_grad(
     softmax: Tensor,
     label: Tensor,
     upstream: Tensor | ArrayLike | None,
-    group: ProcessGroup,
+    group: GroupLike,
     ignore_index: int = -100,
 ) -> Tensor:
     """Return ``(softmax - one_hot(label)) * upstream`` for this rank, with no communication.
 
     ``upstream`` is the gradient of the loss; ``None`` stands for ones.
     """
-    label, labels = _labels(softmax, label, group, ignore_index)
+    label, labels = _labels(softmax, label, resolve(group), ignore_index)
     given = checks.upstream_for(1.0 if upstream is None else upstream, softmax.shape[:-1], softmax)
     assert given is not None
     given, upstream_rows = per_row(given)
@@ -93,13 +95,11 @@ def c_softmax_with_cross_entropy_grad(
 
 
 def _labels(
-    shard: Tensor, label: Tensor, group: ProcessGroup, ignore_index: int
+    shard: Tensor, label: Tensor, ring: Link, ignore_index: int
 ) -> tuple[Tensor, kernels.Labels]:
-    checks.logits_and_labels(shard, label, checks.group_device(group))
+    checks.logits_and_labels(shard, label, ring.device)
     ignored = checks.whole_number("ignore_index", ignore_index)
     width = shard.shape[-1]
     label, rows = rows_of(label, has_columns=False)
     fault = shard.device.fault_address
-    return label, kernels.Labels(
-        rows, group.rank * width, width, group.size * width, ignored, fault
-    )
+    return label, kernels.Labels(rows, ring.rank * width, width, ring.size * width, ignored, fault)

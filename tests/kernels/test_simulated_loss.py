@@ -1,0 +1,106 @@
+"""The shipped CUDA kernels, run from their own source in Numba's simulator against ``spec``."""
+
+import numpy as np
+import pytest
+
+from refimpl import InvalidArgumentError, ops
+from refimpl.kernels import loss, plans
+from refimpl.kernels.simulator import TINY_GPU, SimulatedGpu
+from refimpl.ops.loss import Ranks, forward
+from refimpl.ops.loss_arguments import prepare
+from tests.accuracy import assert_loss_and_grad
+from tests.ops.loss_data import (
+    FLOAT_NAMES,
+    check_between_guards,
+    check_both_ways,
+    hard_rows,
+    in_one_call,
+    random_problem,
+)
+
+EVERY_OPTION = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 4.0, "logit_scale": 0.7}
+
+
+@pytest.fixture
+def gpu():
+    with SimulatedGpu() as device:
+        yield device
+
+
+@pytest.fixture
+def team(monkeypatch):
+    """Choose a row's threads and blocks, so that short rows take the paths of long ones."""
+
+    def choose(threads, blocks):
+        for name in plans.BY_KERNEL:
+
+            def plan(gpu, rows, vectors, can_stage, name=name):
+                staged = can_stage and name == "forward_and_backward"
+                return plans.lay_out(rows, vectors, threads, blocks, name != "backward", staged)
+
+            monkeypatch.setitem(plans.BY_KERNEL, name, plan)
+        loss._plan.cache_clear()
+
+    yield choose
+    loss._plan.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", FLOAT_NAMES)
+def test_short_rows_at_every_alignment(gpu, dtype):
+    logits, labels, upstream = random_problem((4, 75), dtype)
+    labels[:2] = 0, 74
+    check_between_guards(gpu, logits, labels, upstream, offset=1, gap=2)
+
+
+@pytest.mark.parametrize(("threads", "blocks"), [(8, 1), (64, 1), (8, 4), (64, 2)])
+def test_each_kind_of_team(gpu, team, threads, blocks):
+    team(threads, blocks)
+    logits, labels, upstream = random_problem((2, 701))
+    labels[:] = 660, 2
+    options = {"label_smoothing": 0.1, "vocab_size": 680}
+    check_between_guards(gpu, logits, labels, upstream, offset=1, gap=0, **options)
+
+
+def test_hard_values(gpu):
+    check_both_ways(gpu, *hard_rows(40, "float32"))
+
+
+def test_every_option_and_a_mean(gpu):
+    logits, labels, _ = random_problem((5, 33), "bfloat16")
+    weight = np.linspace(0, 2, 33, dtype=np.float32)
+    check_both_ways(gpu, logits, labels, class_weight=weight, reduction="mean", **EVERY_OPTION)
+
+
+def test_transposed_logits(gpu):
+    logits, labels, _ = random_problem((3, 20))
+    result, grad = in_one_call(gpu.array(logits.T).transpose(), gpu.array(labels))
+    assert_loss_and_grad(result.loss.numpy(), grad.numpy(), logits, labels)
+
+
+def test_a_gpu_without_clusters_or_staging_reads_the_row_twice():
+    logits, labels, _ = random_problem((2, 90))
+    with SimulatedGpu(TINY_GPU._replace(capability=(7, 5))) as old:
+        check_between_guards(old, logits, labels, None, offset=3, gap=0)
+
+
+def test_a_bad_label_is_reported(gpu):
+    ops.cross_entropy(gpu.array(np.ones((2, 9), np.float32)), gpu.array([3, 9]))
+    with pytest.raises(InvalidArgumentError, match="row 1 has label 9"):
+        gpu.synchronize()
+
+
+def test_shards_are_merged(gpu):
+    logits, labels, upstream = random_problem((4, 50))
+    settings, starts, y = loss.Settings(-100, **EVERY_OPTION), (0, 21, 21), gpu.array(labels)
+    shards = [
+        prepare(gpu.array(part), y, gpu, rank, 3, starts[rank], None, settings)
+        for rank, part in enumerate(np.split(logits, starts[1:], axis=1))
+    ]
+
+    def all_gather(out, _):
+        for rank, shard in enumerate(shards):
+            shard.statistics(out[rank])
+
+    results = [forward(shard, Ranks(0, 3, all_gather), None, "none") for shard in shards]
+    grad = np.hstack([ops.cross_entropy_grad(result, upstream).numpy() for result in results])
+    assert_loss_and_grad(results[2].loss.numpy(), grad, logits, labels, upstream, **EVERY_OPTION)
