@@ -1,0 +1,1 @@
+"""Benchmarks: the loss beside a copy of its logits, and beside its peers, in one run."""

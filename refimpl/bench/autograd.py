@@ -1,0 +1,65 @@
+"""A forward and a backward pass through autograd: the same measurement for us and for each peer."""
+
+import contextlib
+import functools
+import itertools
+from typing import Any
+
+import torch
+
+from refimpl.bench import peers
+from refimpl.bench.clock import Clock, Step
+from refimpl.bench.problem import Problem
+from refimpl.bench.results import Measurement
+
+
+def measure(peer: str, problem: Problem, clock: Clock) -> Measurement:
+    """Check a peer's loss, or ours, then time it."""
+    device, loss_of = problem.device, peers.build(peer)
+    originals = [torch.from_dlpack(logits) for logits in problem.logits]
+    labels = torch.from_dlpack(problem.labels)
+    leaves = [logits.clone().requires_grad_() for logits in originals]
+
+    def step(logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        loss = loss_of(logits, labels)
+        return loss.detach(), *torch.autograd.grad(loss, logits)
+
+    def restore() -> None:
+        for leaf, original in zip(leaves, originals, strict=True):
+            leaf.detach().copy_(original)  # Some peers overwrite their input.
+
+    steps = [functools.partial(step, leaf) for leaf in leaves]
+    try:
+        with _on_torchs_stream(device):
+            loss, grad = (device.wrap(x.detach()) for x in steps[0]())
+            error = problem.check(loss, grad, mean=True)
+            del loss, grad
+            restore()
+            peak = _peak_bytes(device, steps[0])
+            device_seconds, wall_seconds, gaps = clock.times(steps, restore)
+    finally:
+        leaves.clear()
+        torch.cuda.empty_cache()
+    return Measurement(problem.case, peer, device_seconds, wall_seconds, peak, error, gaps)
+
+
+def _on_torchs_stream(device: Any) -> Any:
+    if device.kind != "cuda":
+        return contextlib.nullcontext()
+    return device.use_stream(device.borrow_stream("torch", torch.cuda.current_stream().cuda_stream))
+
+
+def _peak_bytes(device: Any, step: Step) -> int:
+    if device.kind == "cuda":
+        device.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    # On the CPU only the profiler hears of allocations.
+    profile: Any = torch.autograd.profiler.profile(profile_memory=True)  # type: ignore[no-untyped-call]
+    with profile:
+        step()
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))

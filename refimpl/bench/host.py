@@ -1,0 +1,78 @@
+"""How long small calls keep the host. A GPU that is fed more slowly than it works stands idle."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import refimpl
+from refimpl import ProcessGroup, ops
+from refimpl.bench.clock import Step, host_seconds
+from refimpl.bench.results import THEIR_ALL_REDUCE
+from refimpl.device import DeviceContext
+
+_ROWS, _WIDTH, _ELEMENTS = 64, 1024, 256
+
+
+def of_operators(device: DeviceContext) -> dict[str, float]:
+    """Time each function of the loss."""
+    logits = device.array([[0.5] * _WIDTH] * _ROWS, "bfloat16")
+    labels = device.array(range(_ROWS))
+    result = ops.cross_entropy(logits, labels)
+    calls: dict[str, Step] = {
+        "ops.cross_entropy": lambda: ops.cross_entropy(logits, labels),
+        "ops.cross_entropy_grad": lambda: ops.cross_entropy_grad(result),
+        "ops.cross_entropy_and_grad": lambda: ops.cross_entropy_and_grad(logits, labels),
+    }
+    return {name: host_seconds(call, device.synchronize) for name, call in calls.items()}
+
+
+def of_autograd(place: str) -> dict[str, float]:
+    """Time a forward and a backward pass through autograd: ours, and PyTorch's own."""
+    import torch
+
+    from refimpl.torch import cross_entropy
+
+    logits = torch.randn(_ROWS, _WIDTH, dtype=torch.bfloat16, device=place, requires_grad=True)
+    labels = torch.arange(_ROWS, device=place)
+    losses = {
+        "refimpl.torch.cross_entropy": functools.partial(cross_entropy, reduction="mean"),
+        "torch.nn.functional.cross_entropy": torch.nn.functional.cross_entropy,
+    }
+    return {
+        f"{name} and backward": host_seconds(
+            lambda loss=loss: torch.autograd.grad(loss(logits, labels), logits),  # type: ignore[misc]
+            torch.get_device_module(place).synchronize,
+        )
+        for name, loss in losses.items()
+    }
+
+
+def of_all_reduce(backend: str, ranks: int, with_torch: bool) -> dict[str, float]:
+    """Time an all-reduce of 1 KiB on rank 0, and ``torch.distributed``'s on the same ranks."""
+    with tempfile.TemporaryDirectory() as folder:
+        store = str(Path(folder, "store")) if with_torch else None
+        return refimpl.spawn(_all_reduce, ranks, args=(store,), backend=backend)[0]
+
+
+def _all_reduce(group: ProcessGroup, store: str | None) -> dict[str, float]:
+    x = group.device.array([0.0] * _ELEMENTS, "float32")
+    calls: dict[str, Step] = {
+        "group.all_reduce": lambda: group.all_reduce(x, x),
+        "group.all_reduce on the calc stream": lambda: group.all_reduce(x, x, use_calc_stream=True),
+    }
+    # Ranks that share a GPU take milliseconds for each call, so there are few batches.
+    found = {name: host_seconds(call, group.device.synchronize, 5) for name, call in calls.items()}
+    if store is not None:
+        import torch
+        import torch.distributed as dist
+
+        from refimpl.bench.torch_group import torch_group
+
+        module = torch.get_device_module(group.device.kind)
+        module.set_device(group.device.index)
+        theirs = torch.zeros(_ELEMENTS, device=group.device.name)
+        with torch_group(group.device.kind, dist.FileStore(store), group.rank, group.size):
+            found[THEIR_ALL_REDUCE] = host_seconds(
+                lambda: dist.all_reduce(theirs), module.synchronize, 5
+            )
+    return found

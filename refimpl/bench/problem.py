@@ -1,0 +1,81 @@
+"""A case's data on the device, and the check that comes before any timing.
+
+The logits are one block of random rows, repeated. A cache goes by address, so the repeats cost
+what any other rows would; and ``spec`` gives the answer for gigabytes of them in a moment.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from refimpl import dtypes, spec
+from refimpl.bench.results import Case
+from refimpl.device import DeviceContext, Tensor
+from refimpl.dtypes import Array
+from refimpl.errors import RefimplError
+
+OPTIONS: dict[str, Any] = {"label_smoothing": 0.1, "z_loss": 1e-4}
+
+_BLOCK_ELEMENTS = 1 << 20
+#: Calls take turns among copies of the logits, so that none finds its input in a cache.
+_ROTATION_BYTES, _MOST_COPIES = 1 << 29, 16
+
+
+class WrongResultError(RefimplError):
+    """A subject's loss or gradient is not the right one."""
+
+
+class Problem:
+    """Logits and labels, and what their loss and gradient must be."""
+
+    def __init__(self, device: DeviceContext, case: Case) -> None:
+        self.device, self.case = device, case
+        self.options = OPTIONS if case.options else {}
+        # With an odd period, a kernel that confuses its rows is unlikely to find a twin.
+        self.period = min(case.rows, max(3, _BLOCK_ELEMENTS // case.width | 1))
+        random = np.random.default_rng(0)
+        block = 2 * random.standard_normal((self.period, case.width), np.float32)
+        block = block.astype(dtypes.as_dtype(case.dtype))
+        labels = random.integers(case.width, size=self.period)
+        losses, self._gradient = spec.cross_entropy(block, labels, **self.options)
+        self._losses = np.resize(losses, case.rows)
+        self.labels = device.array(np.resize(labels, case.rows))
+        copies = min(math.ceil(_ROTATION_BYTES / case.nbytes), _MOST_COPIES)
+        self.logits = [self._repeat(block) for _ in range(copies)]
+
+    def check(self, loss: Tensor | None, grad: Tensor | None, mean: bool = False) -> float:
+        """Return the relative error of a result, or raise :class:`WrongResultError`.
+
+        This catches a subject that computes something else. It leaves room for the peers that
+        round every step to 16 bits, and is no test of accuracy.
+        """
+        errors = {}
+        if loss is not None:
+            errors["loss"] = _error(loss.numpy(), self._losses.mean() if mean else self._losses)
+        if grad is not None:
+            rows, period = self.case.rows, self.period
+            actual = np.concatenate([grad[:period].numpy(), grad[rows - period :].numpy()])
+            expected = self._gradient[np.r_[:period, rows - period : rows] % period]
+            expected = expected / rows if mean else expected
+            errors["gradient"] = _error(actual, expected.astype(actual.dtype))
+        tolerance = 0.05 if self.logits[0].dtype.itemsize == 2 else 1e-4
+        for what, error in errors.items():
+            if not error <= tolerance:
+                raise WrongResultError(f"its {what} is wrong: the relative error is {error:.2g}")
+        return max(errors.values())
+
+    def _repeat(self, block: Array) -> Tensor:
+        logits = self.device.empty((self.case.rows, self.case.width), block.dtype)
+        done = self.period
+        self.device.copy(logits[:done], block)
+        while more := min(done, self.case.rows - done):
+            self.device.copy(logits[done : done + more], logits[:more])
+            done += more
+        return logits
+
+
+def _error(actual: Array, expected: Array) -> float:
+    # By sums of sizes, half of a gradient is its softmax term. By squares, that would vanish.
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    return float(np.abs(actual - expected).sum() / (np.abs(expected).sum() or 1))

@@ -1,0 +1,152 @@
+"""What a run of the benchmark found, and its JSON form."""
+
+import dataclasses
+import json
+import math
+import types
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args, get_origin, get_type_hints
+
+from refimpl import dtypes
+from refimpl.errors import InvalidArgumentError
+
+FORMAT, VERSION = "refimpl bench", 1
+MAX_FILE_BYTES = 1 << 24
+
+# What is measured through `refimpl.ops`.
+COPY, FORWARD, BACKWARD, BOTH = "copy", "forward", "backward", "both in one call"
+#: Both passes through autograd, which is how the peers are measured too.
+OURS = "refimpl"
+#: Each peer's name on the command line, and in the results.
+PEERS = {
+    "eager": "PyTorch eager",
+    "compile": "torch.compile",
+    "liger": "Liger",
+    "liger-parallel": "Liger vocabulary-parallel",
+    "megatron": "Megatron",
+    "megatron-fused": "Megatron fused",
+}
+PARALLEL_PEERS = ("liger-parallel", "megatron", "megatron-fused")
+THEIR_ALL_REDUCE = "torch.distributed.all_reduce"
+
+
+@dataclass(frozen=True)
+class Case:
+    """One problem, on one rank."""
+
+    device: str
+    rows: int
+    width: int
+    dtype: str
+    #: Whether label smoothing and the z-loss are on.
+    options: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the logits, and so of their gradient."""
+        return self.rows * self.width * dtypes.as_dtype(self.dtype).itemsize
+
+    def __str__(self) -> str:
+        extras = ", smoothing and z-loss" * self.options + " (CPU)" * (self.device == "cpu")
+        return f"{self.rows} x {self.width} {self.dtype}{extras}"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The cost of one subject on one case. Times are medians."""
+
+    case: Case
+    subject: str
+    #: Between two events on a GPU. On the CPU, the same as the wall time.
+    device_seconds: float
+    #: From a call on an idle device until its work is done.
+    wall_seconds: float
+    #: The most memory in use, beyond the inputs.
+    peak_bytes: int
+    #: The relative error that the check found.
+    error: float
+    #: Whether the GPU caught up with the host, so that ``device_seconds`` may include idle time.
+    host_gaps: bool = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a subject was not timed."""
+
+    case: Case
+    subject: str
+    reason: str
+
+
+@dataclass
+class Results:
+    """One run."""
+
+    command: str
+    #: The hardware and the libraries' versions.
+    machine: dict[str, str]
+    #: Why each peer that was asked for could not run.
+    missing: dict[str, str] = field(default_factory=dict)
+    measurements: list[Measurement] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    #: How long the host spends in each small call that it enqueues on a GPU.
+    host_seconds: dict[str, float] = field(default_factory=dict)
+
+    def by_case(self) -> dict[Case, dict[str, Measurement]]:
+        """Group the measurements by case, then by subject."""
+        cases: dict[Case, dict[str, Measurement]] = {}
+        for measurement in self.measurements:
+            cases.setdefault(measurement.case, {})[measurement.subject] = measurement
+        return cases
+
+    def to_json(self) -> str:
+        """Return the text that :func:`load` reads."""
+        fields = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        return json.dumps(fields, indent=1) + "\n"
+
+
+def load(path: Path) -> Results:
+    """Read results that were saved as JSON."""
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+        if len(text) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        fields = json.loads(text)
+        if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
+            raise ValueError("`refimpl bench --json` did not write it")
+        if (version := fields.pop("version", None)) != VERSION:
+            raise ValueError(
+                f"it has version {version!r}, and this refimpl reads {VERSION}; upgrade refimpl"
+            )
+        results: Results = _build(Results, fields)
+        for found in results.measurements:
+            if min(found.device_seconds, found.wall_seconds, found.case.nbytes) <= 0:
+                raise ValueError("a time or a size is 0")
+        if 0 in results.host_seconds.values():
+            raise ValueError("a host time is 0")
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise InvalidArgumentError(f"cannot read {path} as results: {error}") from None
+    return results
+
+
+def _build(kind: Any, value: Any) -> Any:
+    """Turn JSON's ``value`` into the annotated ``kind``, or raise ``ValueError``."""
+    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        hints = get_type_hints(kind)
+        if value.keys() != hints.keys():
+            raise ValueError(f"these fields are missing or unknown: {sorted(value.keys() ^ hints)}")
+        return kind(**{name: _build(hints[name], value[name]) for name in hints})  # type: ignore[operator]
+    if isinstance(kind, types.GenericAlias) and type(value) is get_origin(kind):
+        item = get_args(kind)[-1]
+        if isinstance(value, dict):
+            return {key: _build(item, entry) for key, entry in value.items()}
+        return [_build(item, entry) for entry in value]
+    if kind in (str, bool) and type(value) is kind:
+        return value
+    if kind in (int, float) and type(value) in (int, kind) and 0 <= float(value) < math.inf:
+        return value
+    raise ValueError(f"{value!r:.40} is not a valid {kind.__name__}")

@@ -1,0 +1,133 @@
+"""Results as tables, for a terminal or in Markdown."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Column
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from refimpl.bench import targets
+from refimpl.bench.results import BOTH, COPY, OURS, PEERS, Results
+from refimpl.files.stored import printable
+
+Row = tuple[str, ...]
+
+
+class Table(NamedTuple):
+    """Rows of text. The first ``labels`` columns are words, and the rest are numbers."""
+
+    title: str
+    header: Row
+    rows: list[Row]
+    labels: int = 1
+    note: str = ""
+
+
+def tables_of(results: Results) -> list[Table]:
+    """Return the tables that have something in them."""
+    setting = [("Command", results.command), *results.machine.items()]
+    host = [(name, f"{1e6 * seconds:.1f}") for name, seconds in results.host_seconds.items()]
+    absent: list[Row] = [*results.missing.items()]
+    absent += [(f"{PEERS.get(f.subject, f.subject)}, {f.case}", f.reason) for f in results.failures]
+    gaps = any(found.host_gaps for found in results.measurements)
+    tables = [
+        Table("The run", ("", ""), [*setting], 2),
+        Table(
+            "The operators, in copies of the logits",
+            ("Logits", "Copy, ms", "Forward", "Backward", "Both in one call", "Extra KiB"),
+            list(_operators(results)),
+            note="Extra KiB is the peak memory of both passes, beyond the logits and the gradient.",
+        ),
+        Table(
+            "Forward and backward through autograd",
+            ("Logits", "Loss", "Device ms", "Wall ms", "Wall over ours", "Peak MiB"),
+            list(_race(results)),
+            2,
+            "* The GPU caught up with the host, so this may include idle time." * gaps,
+        ),
+        Table("Host time of a small call", ("Call", "Microseconds"), [*host]),
+        _targets(targets.judge(results)),
+        Table("Not measured", ("What", "Why"), absent, 2),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def show(tables: Iterable[Table], console: Console) -> None:
+    """Print the tables."""
+    for table in tables:
+        columns = (
+            Column(name, justify="left" if at < table.labels else "right", overflow="fold")
+            for at, name in enumerate(table.header)
+        )
+        drawn = RichTable(*columns, box=box.SIMPLE_HEAD, show_header=any(table.header))
+        for row in table.rows:
+            drawn.add_row(*(Text(printable(cell)) for cell in row))
+        console.print(Text(table.title, "bold"), drawn)
+        if table.note:
+            console.print(Text(f"  {table.note}\n"))
+
+
+def markdown(tables: Iterable[Table]) -> str:
+    """Return the tables as sections of a Markdown page."""
+    sections = []
+    for table in tables:
+        rule = tuple("---" if at < table.labels else "--:" for at in range(len(table.header)))
+        rows = (table.header, rule, *table.rows)
+        sections += [
+            f"## {table.title}",
+            "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows),
+            _escaped(table.note),
+        ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _escaped(text: str) -> str:
+    # An underscore inside a word means nothing to Markdown.
+    return re.sub(r"[\\`*|<>\[\]{}$&~]|\b_|_\b", r"\\\g<0>", printable(text))
+
+
+def _operators(results: Results) -> Iterator[Row]:
+    for case, found in results.by_case().items():
+        if COPY in found:
+            copy = found[COPY].device_seconds
+            ratios = (
+                f"{found[name].device_seconds / copy:.3f}{'*' * found[name].host_gaps}"
+                if name in found
+                else ""
+                for name in targets.PASSES
+            )
+            extra = f"{(found[BOTH].peak_bytes - case.nbytes) / 1024:.0f}" if BOTH in found else ""
+            yield (str(case), f"{1e3 * copy:.3f}", *ratios, extra)
+
+
+def _race(results: Results) -> Iterator[Row]:
+    for case, found in results.by_case().items():
+        for at, name in enumerate(name for name in (OURS, *PEERS) if name in found):
+            it = found[name]
+            yield (
+                "" if at else str(case),
+                PEERS.get(name, name),
+                f"{1e3 * it.device_seconds:.3f}{'*' * it.host_gaps}",
+                f"{1e3 * it.wall_seconds:.3f}",
+                f"{it.wall_seconds / found[OURS].wall_seconds:.2f}" if OURS in found else "",
+                f"{it.peak_bytes / 2**20:.0f}",
+            )
+
+
+def _targets(verdicts: list[targets.Verdict]) -> Table:
+    rows: list[Row] = [
+        (
+            verdict.where,
+            verdict.what,
+            f"{verdict.value:.3f}" if verdict.value < 10 else f"{verdict.value:.1f}",
+            f"{'>=' if verdict.at_least else '<='} {verdict.limit:.3g}",
+            "met" if verdict.met else "MISSED",
+        )
+        for verdict in verdicts
+    ]
+    note = f"Targets met: {sum(verdict.met for verdict in verdicts)} of {len(verdicts)}."
+    return Table("Targets", ("Where", "What", "Measured", "Target", ""), rows, 2, note)

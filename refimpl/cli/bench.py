@@ -1,0 +1,159 @@
+"""``refimpl bench``: speed beside a memory copy, and beside the peers that are installed."""
+
+import os
+import re
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from refimpl import dtypes
+from refimpl.bench.results import PEERS, Case, Results, load
+from refimpl.errors import BackendUnavailableError, InvalidArgumentError
+
+_TYPES = [dtype.name for dtype in dtypes.FLOATS]
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def command(
+    device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ROWSxWIDTH",
+            help="May be repeated. Default: 8192x128256 on a GPU, 1024x50257 on the CPU.",
+        ),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option(help="May be repeated. Default: bfloat16 on a GPU, float32 on the CPU."),
+    ] = None,
+    options: Annotated[
+        bool, typer.Option("--options", help="Time each case with smoothing and z-loss too.")
+    ] = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Run every case that has a target. Takes minutes.")
+    ] = False,
+    peers: Annotated[
+        str, typer.Option(help=f"all, none, or some of these with commas: {', '.join(PEERS)}.")
+    ] = "all",
+    saved: Annotated[
+        Path | None, typer.Option("--from", help="Show this JSON file, and measure nothing.")
+    ] = None,
+    json: Annotated[Path | None, typer.Option(help="Save the results as JSON.")] = None,
+    markdown: Annotated[Path | None, typer.Option(help="Save the tables as Markdown.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Save a .png, .svg or .pdf picture.")] = None,
+) -> None:
+    """Measure the loss beside a memory copy, and beside the peers that are installed.
+
+    Each result is checked before it is timed. The exit status is 1 if one of ours is wrong.
+    """
+    from rich.console import Console
+
+    from refimpl.bench import tables
+
+    _check_outputs(saved, json, markdown, plot)
+    if saved is None:
+        results = _measure(device, shape or [], dtype or [], options, full, peers)
+    elif shape or dtype or options or full or (device, peers) != ("auto", "all"):
+        raise InvalidArgumentError("--from measures nothing, so it takes only the output options")
+    else:
+        results = load(saved)
+
+    shown = tables.tables_of(results)
+    console = Console()
+    tables.show(shown, console if console.is_terminal else Console(width=140))
+    _save(json, lambda path: path.write_text(results.to_json(), "utf-8"))
+    _save(markdown, lambda path: path.write_text(tables.markdown(shown), "utf-8"))
+    if plot is not None:
+        from refimpl.bench.plot import draw
+
+        _save(plot, lambda path: draw(results, path))
+    if any(failure.subject not in PEERS for failure in results.failures):
+        raise typer.Exit(1)
+
+
+def _measure(
+    device: str, shapes: list[str], types: list[str], options: bool, full: bool, peers: str
+) -> Results:
+    from rich.console import Console
+
+    from refimpl.bench import suite, targets
+
+    if full and (shapes or types or options):
+        raise InvalidArgumentError("--full chooses the cases; drop --shape, --dtype and --options")
+    kind, chosen = _kind(device), _peers(peers)
+    usual = targets.GPU_CASE if kind == "cuda" else targets.CPU_CASE
+    plan: suite.Plan = {
+        Case(kind, *shape, _one_of("--dtype", dtype, _TYPES), extra): () if extra else chosen
+        for shape in [*map(_shape, shapes)] or [(usual.rows, usual.width)]
+        for dtype in types or [usual.dtype]
+        for extra in sorted({False, options})
+    }
+    words = ["refimpl bench", *(f"--shape {shape}" for shape in shapes)]
+    words += [f"--dtype {dtype}" for dtype in types] + ["--options"] * options + ["--full"] * full
+    words += [f"--device {device}"] * (device != "auto") + [f"--peers {peers}"] * (peers != "all")
+    with Console(stderr=True).status("starting", refresh_per_second=1) as status:
+        try:
+            plan = suite.full_plan(kind, chosen) if full else plan
+            return suite.run(plan, " ".join(words), status.update)
+        except MemoryError as error:
+            raise InvalidArgumentError(f"{error}; choose a smaller --shape") from None
+
+
+def _kind(device: str) -> str:
+    if _one_of("--device", device, ["auto", "cuda", "cpu"]) != "auto":
+        return device
+    from refimpl.device.driver import count_gpus
+
+    try:
+        return "cuda" if count_gpus() else "cpu"
+    except BackendUnavailableError:
+        return "cpu"
+
+
+def _peers(text: str) -> list[str]:
+    if text in ("all", "none"):
+        return [*PEERS] if text == "all" else []
+    return [_one_of("--peers", name.strip(), [*PEERS]) for name in dict.fromkeys(text.split(","))]
+
+
+def _shape(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9][0-9]{0,17})x([1-9][0-9]{0,17})", text)
+    if match is None:
+        raise InvalidArgumentError(f"--shape must be ROWSxWIDTH, as in 1024x50257, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def _one_of(option: str, value: str, allowed: list[str]) -> str:
+    if value not in allowed:
+        raise InvalidArgumentError(f"{option} takes {', '.join(allowed)}; not {value!r}")
+    return value
+
+
+def _check_outputs(
+    saved: Path | None, json: Path | None, text: Path | None, plot: Path | None
+) -> None:
+    """Refuse now what would otherwise fail after minutes of measuring."""
+    outputs = [path for path in (json, text, plot) if path is not None]
+    for path in outputs:
+        target = path if path.exists() else path.parent
+        if path.is_dir() or not path.parent.is_dir() or not os.access(target, os.W_OK):
+            raise InvalidArgumentError(f"cannot write {path}: name a file in a writable folder")
+    named = [path.resolve() for path in (*outputs, saved) if path is not None]
+    if len(set(named)) < len(named):
+        raise InvalidArgumentError("--from, --json, --markdown and --plot need different files")
+    if plot is not None and plot.suffix.lower() not in _PICTURES:
+        raise InvalidArgumentError(f"--plot must end in {', '.join(_PICTURES)}; not {plot.name!r}")
+    if plot is not None and find_spec("matplotlib") is None:
+        raise InvalidArgumentError("--plot needs matplotlib; install refimpl's plot extra")
+
+
+def _save(path: Path | None, write: Callable[[Path], object]) -> None:
+    try:
+        if path is not None:
+            write(path)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot write {path}: {error.strerror}") from None

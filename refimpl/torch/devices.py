@@ -1,0 +1,149 @@
+"""Device contexts that leave memory and ordering to PyTorch.
+
+Memory comes from torch's allocator, and the calc stream is whichever stream is torch's current
+one. To torch the loss is then one more operator: it needs no events, no waits and no copies, and
+a CUDA graph captures it like any other.
+"""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from refimpl import dtypes
+from refimpl.device import DeviceContext, Event, Stream, Tensor, faults
+from refimpl.device.cpu import CpuDevice
+from refimpl.device.tensor import Storage
+from refimpl.errors import InvalidArgumentError
+
+_FROM_TORCH = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
+_TO_TORCH = {ours: theirs for theirs, ours in _FROM_TORCH.items()}
+
+#: One context for each GPU, whose fault words must outlive any CUDA graph that points at them.
+_gpus: dict[int, DeviceContext] = {}
+#: One CPU context for each thread, since a thread may be a rank.
+_threads = threading.local()
+# A forked child has none of its parent's worker threads.
+os.register_at_fork(after_in_child=lambda: vars(_threads).clear())
+
+
+class CurrentStream(Stream):
+    """Torch's current stream. On the CPU that is the calling thread, so work runs at once."""
+
+    @property
+    def handle(self) -> int:  # type: ignore[override]
+        if self.device.kind == "cpu":
+            return 0
+        # torch.cuda.current_stream() gives the same, for several microseconds more.
+        return torch._C._cuda_getCurrentRawStream(self.device.index)
+
+    def release_finished(self) -> None:
+        """Nothing is held: torch's allocator reuses memory in stream order."""
+
+    def close(self) -> None:
+        """The stream is torch's to close."""
+
+    def _submit(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> None:
+        work()
+
+    def _record(self, event: Event) -> NoReturn:
+        raise NotImplementedError("order torch's streams with torch's events")
+
+    _wait = _record
+
+    def _drain(self) -> None:
+        if self.device.kind == "cuda":
+            torch.cuda.synchronize(self.device.index)
+
+
+class _OnTorch(DeviceContext):
+    """What replaces a device's own streams and allocator."""
+
+    @functools.cached_property
+    def _place(self) -> torch.device:
+        return torch.device(self.name)
+
+    def empty(self, shape: Any, dtype: Any, stream: Stream | None = None) -> Tensor:
+        owner = torch.empty(shape, dtype=_TO_TORCH[dtype], device=self._place)
+        return Tensor(self, Storage(owner), owner.data_ptr(), dtype, tuple(shape))
+
+    def _new_stream(self, name: str) -> Stream:
+        return CurrentStream(self, name)
+
+
+class _TorchCpu(_OnTorch, CpuDevice):
+    pass
+
+
+def _open_gpu(index: int) -> DeviceContext:
+    from refimpl.device.cuda import CudaDevice  # Loads the driver.
+
+    class TorchGpu(_OnTorch, CudaDevice):
+        pass
+
+    return TorchGpu(index)
+
+
+def device_of(x: torch.Tensor) -> DeviceContext:
+    """Return the context for the device that ``x`` is on."""
+    if x.is_cuda:
+        index = x.get_device()
+        return _gpus.get(index) or _gpus.setdefault(index, _open_gpu(index))
+    if not x.is_cpu:
+        raise InvalidArgumentError(f"logits must be on the CPU or an NVIDIA GPU, not on {x.device}")
+    if not hasattr(_threads, "cpu"):
+        _threads.cpu = _TorchCpu()
+    cpu: CpuDevice = _threads.cpu
+    cpu.threads = torch.get_num_threads()
+    return cpu
+
+
+def view(name: str, x: torch.Tensor, device: DeviceContext) -> Tensor:
+    """View the argument called ``name`` as a tensor of ``device``, without a copy."""
+    if not (x.is_cpu if device.kind == "cpu" else x.is_cuda and x.get_device() == device.index):
+        raise InvalidArgumentError(f"{name} is on {x.device}, but the logits are on {device.name}")
+    dtype = _FROM_TORCH.get(x.dtype)
+    if dtype is None:
+        wanted = dtypes.LABELS if name == "labels" else dtypes.FLOATS
+        raise InvalidArgumentError(f"{name} must be {dtypes.names(wanted)}, not {x.dtype}")
+    if x.layout != torch.strided or x.is_nested:
+        raise InvalidArgumentError(f"{name} must be dense, not sparse or nested")
+    if x.is_neg():  # Torch negates some views lazily: their memory holds the other sign.
+        x = x.resolve_neg()
+    address = x.data_ptr()
+    if address % dtype.itemsize:
+        raise InvalidArgumentError(f"the elements of {name} are not aligned; pass a clone()")
+    strides = None if x.is_contiguous() else x.stride()
+    return Tensor(device, Storage(x), address, dtype, tuple(x.shape), strides)
+
+
+def as_torch(x: Tensor) -> torch.Tensor:
+    """Return the torch tensor behind one that a context of this module allocated."""
+    owner: Any = x.storage.owner
+    return owner  # type: ignore[no-any-return]
+
+
+def raise_faults(device: DeviceContext) -> None:
+    """Raise what the kernels that have finished so far found wrong. This waits for nothing."""
+    try:
+        faults.raise_reported(device.fault_words)
+    except InvalidArgumentError as error:
+        if device.kind == "cpu":
+            raise
+        raise InvalidArgumentError(
+            f"{error} (found on {device.name}, by this call of the loss or an earlier one)"
+        ) from None
+
+
+def synchronize() -> None:
+    """Wait for each GPU that has run the loss, and raise any bad label that was found there.
+
+    The loss itself never waits, so it reports a bad label from a later call. Call this after the
+    last step, or after replaying a CUDA graph, to be sure that there was none.
+    """
+    for device in list(_gpus.values()):
+        torch.cuda.synchronize(device.index)
+        raise_faults(device)

@@ -1,0 +1,40 @@
+"""The loss under ``torch.compile`` and torch's other tracers."""
+
+import pytest
+import torch
+
+from refimpl.torch import CrossEntropyLoss, cross_entropy
+from tests.torch.helpers import assert_right, compiled, draw
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_compiles_without_a_graph_break(place, reduction):
+    module = CrossEntropyLoss(reduction=reduction)
+    fn = compiled(lambda x, y: module(x.mT, y), place)
+    for rows in (6, 9, 11):  # The second shape makes the graph dynamic.
+        x, y = draw((rows, 50), place, seed=rows)
+        stored = x.detach().mT.contiguous().requires_grad_()
+        loss = fn(stored, y)
+        loss.sum().backward()
+        assert_right(loss, stored.grad.mT, x, y, reduction=reduction)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_the_operator_keeps_torchs_rules(place, reduction):
+    x, y = draw((2, 3, 50), place, torch.bfloat16)
+    arguments = (x, y, None, "", 0, 1, None, None, -100, 0.0, "uniform", 0.0, None, 1.0, reduction)
+    torch.library.opcheck(torch.ops.refimpl.cross_entropy.default, arguments)
+
+
+def test_an_exported_program_runs():
+    x, y = draw((6, 50))
+    program = torch.export.export(CrossEntropyLoss(), (x.detach(), y))
+    x, y = draw((6, 50), seed=1)
+    assert_right(program.module()(x, y), None, x, y)
+
+
+def test_meta_tensors_give_shapes():
+    x, y = draw((2, 3, 50), "meta", torch.bfloat16)
+    loss = cross_entropy(x, y)
+    loss.sum().backward()
+    assert (loss.shape, loss.dtype, x.grad.shape) == ((2, 3), torch.float32, x.shape)

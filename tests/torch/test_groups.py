@@ -1,0 +1,178 @@
+"""The sharded loss, over a ``torch.distributed`` group and over a refimpl one."""
+
+import copy
+import inspect
+import sys
+import threading
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from refimpl import InvalidArgumentError
+from refimpl.torch import (
+    CrossEntropyLoss,
+    cross_entropy,
+    groups,
+    synchronize,
+    vocab_parallel_cross_entropy,
+)
+from tests.torch.helpers import assert_right, compiled, draw, host
+
+SHAPE = (2, 3, 50)
+
+
+def shard(group, place, split):
+    x, y = draw(SHAPE, place)
+    start, stop = (0, split, SHAPE[-1])[groups.place_in(group)[0] :][:2]
+    return x[..., start:stop].detach().requires_grad_(), y, start
+
+
+def finish(loss, x):
+    return host(loss), host(*torch.autograd.grad(loss.sum(), x))
+
+
+def sharded(group, place, split, compile_it=False):
+    x, y, start = shard(group, place, split)
+    module = copy.deepcopy(CrossEntropyLoss(group, vocab_start=start))
+    return finish((compiled(module, place) if compile_it else module)(x, y), x)
+
+
+def assert_joined_right(results, **options):
+    losses, grads = zip(*results, strict=True)
+    assert losses[0].tobytes() == losses[1].tobytes()
+    assert_right(losses[0], np.concatenate(grads, -1), *draw(SHAPE), **options)
+
+
+@pytest.mark.parametrize("split", [25, 7, 0])
+def test_over_a_torch_group(torch_ranks, split):
+    assert_joined_right(torch_ranks(sharded, split))
+
+
+@pytest.mark.parametrize("split", [25, 7, 0])
+def test_over_a_refimpl_group(run, split):
+    assert_joined_right(run(lambda group: sharded(group, group.device.name, split), 2))
+
+
+def test_compiled_over_a_torch_group(torch_ranks):
+    assert_joined_right(torch_ranks(sharded, 7, True))
+
+
+_compiler = threading.Lock()
+
+
+def compiled_over_refimpl(group):
+    x, y, start = shard(group, group.device.name, 7)
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append((graph, inputs))
+        return lambda *inputs: (None,)
+
+    # Ranks that are threads share torch's compiler, so each traces alone and then all run.
+    with _compiler:
+        torch.compiler.reset()
+        fn = CrossEntropyLoss(group, vocab_start=start)
+        torch.compile(fn, fullgraph=True, backend=keep)(x, y)
+    ((graph, inputs),) = graphs
+    return finish(*graph(*inputs), x)
+
+
+def test_compiled_over_a_refimpl_group(run):
+    assert_joined_right(run(compiled_over_refimpl, 2))
+
+
+def gathers(group, place):
+    x, y, _ = shard(group, place, 25)
+    with mock.patch.object(groups, "_all_gather", wraps=groups._all_gather) as spy:
+        finish(cross_entropy(x, y, group), x)
+    return [call.args[1].nbytes for call in spy.call_args_list]
+
+
+def test_a_step_sends_one_message_of_twelve_bytes_a_row(torch_ranks):
+    header, rows_rounded_up = 16, 80
+    assert torch_ranks(gathers) == [[header + rows_rounded_up]] * 2
+
+
+def bad_label(group, place):
+    x, y, _ = shard(group, place, 25)
+    y[1, 2] = 50
+
+    def call():
+        cross_entropy(x, y, group)
+        synchronize()
+
+    with pytest.raises(InvalidArgumentError, match="row 5 has label 50"):
+        call()
+    return sharded(group, place, 7)
+
+
+def test_every_rank_hears_of_a_bad_label_and_can_go_on(torch_ranks):
+    assert_joined_right(torch_ranks(bad_label))
+
+
+def captured(group, place):
+    x, y, _ = shard(group, place, 25)
+    finish(cross_entropy(x, y, group), x)
+    late = torch.zeros_like(x, requires_grad=True)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss = cross_entropy(late, y, group)
+        (grad,) = torch.autograd.grad(loss.sum(), late)
+    late.detach().copy_(x.detach())
+    graph.replay()
+    results = host(loss), host(grad)
+    graph.reset()  # NCCL cannot close a communicator that a graph still uses.
+    return results
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("torch_ranks", ["cuda"], indirect=True)
+def test_a_cuda_graph_captures_torchs_collective(torch_ranks):
+    assert_joined_right(torch_ranks(captured))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("run", ["nccl"], indirect=True)
+def test_a_cuda_graph_captures_refimpls_collective(run):
+    assert_joined_right(run(lambda group: captured(group, group.device.name), 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("run", ["nccl"], indirect=True)
+def test_logits_on_another_device_than_the_group_are_refused(run):
+    def call(group):
+        with pytest.raises(InvalidArgumentError) as raised:
+            sharded(group, "cpu", 25)
+        return str(raised.value)
+
+    assert "the logits are on cpu, but this nccl group is on cuda:0" in run(call, 2)[0]
+
+
+def as_megatron(group, place):
+    x, y, _ = shard(group, place, 25)
+    with pytest.raises(InvalidArgumentError, match="pass tp_group"):
+        vocab_parallel_cross_entropy(x, y)
+    explicit = vocab_parallel_cross_entropy(x, y, 0.1, group)
+    state = SimpleNamespace(get_tensor_model_parallel_group=lambda: dist.group.WORLD)
+    with mock.patch.dict(sys.modules, {"megatron.core.parallel_state": state}):
+        assert torch.equal(vocab_parallel_cross_entropy(x, y, 0.1), explicit)
+    return finish(explicit, x)
+
+
+def test_the_drop_in_smooths_over_the_whole_vocabulary(torch_ranks):
+    assert_joined_right(torch_ranks(as_megatron), label_smoothing=0.1, smoothing="others")
+
+
+def test_the_drop_in_has_megatrons_parameters():
+    assert list(inspect.signature(vocab_parallel_cross_entropy).parameters) == [
+        "vocab_parallel_logits",
+        "target",
+        "label_smoothing",
+        "tp_group",
+        "batch_invariant_tp_shards",
+    ]
+    with pytest.raises(InvalidArgumentError, match="batch_invariant_tp_shards is not supported"):
+        vocab_parallel_cross_entropy(*draw(SHAPE), batch_invariant_tp_shards=4)
