@@ -16,6 +16,7 @@ extensions = [
     "sphinx_copybutton",
     "sphinx_gallery.gen_gallery",
     "sphinx-mathjax-offline",  # Copies MathJax into the site, so no page needs a network.
+    "command_reference",
     "lesson_notebooks",
 ]
 exclude_patterns = ["_build"]
