@@ -4,7 +4,7 @@ A header is tested against the file's size before anything is allocated. Whateve
 file raises :class:`~refimpl.InvalidArgumentError`, with one line that starts with its name.
 """
 
-from refimpl.files.loss_inputs import check_logits, read_labels
+from refimpl.files.loss_inputs import check_logits, read_class_weight, read_labels, read_upstream
 from refimpl.files.reading import open_tensor, read_tensors
 from refimpl.files.stored import StoredTensor
 from refimpl.files.writing import check_output, write_tensors
@@ -14,7 +14,9 @@ __all__ = [
     "check_logits",
     "check_output",
     "open_tensor",
+    "read_class_weight",
     "read_labels",
     "read_tensors",
+    "read_upstream",
     "write_tensors",
 ]

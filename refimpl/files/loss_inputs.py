@@ -1,4 +1,4 @@
-"""Whether stored tensors can be the logits and labels of a loss, and if not, the likely reason."""
+"""Whether stored tensors can be the inputs of a loss, and if not, the likely reason."""
 
 import math
 
@@ -57,6 +57,38 @@ def read_labels(
             + f"; to skip such rows, pass --ignore-index {label}"
         )
     return values.astype(np.int64)
+
+
+def read_upstream(upstream: StoredTensor, logits: StoredTensor, reduced: bool) -> Array:
+    """Return the gradient of a loss in float64: a scalar, or one number for each row, flat."""
+    have = _squeezed(upstream.shape)
+    if have and (reduced or have != _squeezed(logits.shape[:-1])):
+        rows = f" or have the shape {list(logits.shape[:-1])}"
+        raise InvalidArgumentError(
+            f"{upstream.name}: the upstream gradient must be one number"
+            f"{', since the loss is reduced' if reduced else rows}, "
+            f"but has the shape {list(upstream.shape)}"
+        )
+    return _read_finite(upstream).reshape(-1 if have else ())
+
+
+def read_class_weight(weight: StoredTensor, logits: StoredTensor, classes: int) -> Array:
+    """Return a float64 weight for each class. Weights for the padding may follow in the file."""
+    if _squeezed(weight.shape) not in (_squeezed((classes,)), _squeezed((logits.width,))):
+        raise InvalidArgumentError(
+            f"{weight.name}: there must be one weight for each of the {classes} classes, "
+            f"but its shape is {list(weight.shape)}"
+        )
+    return _read_finite(weight)[:classes]
+
+
+def _read_finite(tensor: StoredTensor) -> Array:
+    values = tensor.read().astype(np.float64).reshape(-1)
+    if (bad := np.flatnonzero(~np.isfinite(values))).size:
+        raise InvalidArgumentError(
+            f"{tensor.name}: item {bad[0]} is {values[bad[0]]}, but all must be finite"
+        )
+    return values
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,0 +1,151 @@
+"""``refimpl loss``: the loss and gradient of logits in a file."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from refimpl import files, open_device, ops
+from refimpl.cli import _options, _verdict
+from refimpl.cli._sharded import Inputs, Shard, solve
+from refimpl.dtypes import Array
+from refimpl.errors import InvalidArgumentError
+from refimpl.files.stored import printable
+
+#: At the peak, memory holds the shards, their gradients on the host, and those joined.
+_COPIES = 3
+
+
+def command(
+    logits: Annotated[
+        str,
+        typer.Argument(
+            metavar="LOGITS", help="FILE or FILE:KEY. Floats, with the vocabulary on the last axis."
+        ),
+    ],
+    labels: Annotated[
+        str, typer.Argument(metavar="LABELS", help="FILE or FILE:KEY. A class id for each row.")
+    ],
+    ranks: _options.Ranks = 4,
+    backend: _options.Backend = "auto",
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write loss and grad to this .npz or .safetensors file."),
+    ] = None,
+    check: Annotated[
+        bool, typer.Option(help="Check the answer in float64, which takes most of the time.")
+    ] = True,
+    ignore_index: _options.IgnoreIndex = -100,
+    label_smoothing: _options.LabelSmoothing = 0.0,
+    smoothing: _options.Smoothing = "uniform",
+    z_loss: _options.ZLoss = 0.0,
+    softcap: _options.Softcap = None,
+    logit_scale: _options.LogitScale = 1.0,
+    vocab_size: _options.VocabSize = None,
+    class_weight: _options.ClassWeight = None,
+    upstream: _options.Upstream = None,
+    reduction: _options.Reduction = "none",
+) -> None:
+    """Find the loss and gradient of saved logits, with their columns split among ranks.
+
+    Files are .npy, .npz or .safetensors. Of several tensors in a file, the one named logits,
+    labels, upstream or class_weight is taken, unless FILE:KEY names another. Labels are used
+    as they are: shift them by a token yourself.
+    """
+    options: dict[str, Any] = {
+        "ignore_index": ignore_index,
+        "label_smoothing": label_smoothing,
+        "smoothing": smoothing,
+        "z_loss": z_loss,
+        "softcap": softcap,
+        "logit_scale": logit_scale,
+        "vocab_size": vocab_size,
+        "reduction": reduction,
+    }
+    given = {"logits": logits, "labels": labels, "upstream": upstream, "class_weight": class_weight}
+    with ExitStack() as stack:
+        stored = {
+            key: stack.enter_context(files.open_tensor(argument, key))
+            for key, argument in given.items()
+            if argument is not None
+        }
+        if out is not None:
+            files.check_output(out, [tensor.path for tensor in stored.values()])
+        source = stored["logits"]
+        inputs = _read_inputs(logits, stored, options)
+        shards = solve(inputs, ranks, backend)
+        checks = [_verdict.same_bits(shards)]
+        if check:
+            checks += _verdict.against_definition(source.name, source.chunks(), inputs, shards)
+
+    if out is not None:
+        files.write_tensors(out, _joined(shards, source.shape))
+    print(f"{source.name}: {source.dtype.name} {list(source.shape)}")
+    _verdict.print_ranks(shards, inputs.labels[inputs.labels != ignore_index])
+    _print_loss(shards[0].loss, inputs.labels != ignore_index, reduction)
+    print("" if out is None else f"Wrote loss and grad to {printable(out)}.\n")
+    raise typer.Exit(_verdict.print_checks(checks))
+
+
+def _read_inputs(
+    argument: str, stored: Mapping[str, files.StoredTensor], options: dict[str, Any]
+) -> Inputs:
+    """Read all but the logits, and refuse what can be refused before any rank starts."""
+    logits = stored["logits"]
+    files.check_logits(logits)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if _COPIES * logits.nbytes > memory:
+        raise InvalidArgumentError(
+            f"{logits.name}: {logits.nbytes / 2**30:.1f} GiB of logits need {_COPIES} times that "
+            f"much memory, but this machine has {memory / 2**30:.1f} GiB; save fewer rows"
+        )
+    if not logits.width:
+        raise InvalidArgumentError(f"{logits.name}: its last axis, the vocabulary, is empty")
+    with open_device("cpu") as cpu:  # With no rows, the operator does little but check its options.
+        ops.cross_entropy(
+            cpu.empty((0, logits.width), logits.dtype), cpu.empty((0,), np.int64), **options
+        )
+    classes = options["vocab_size"] or logits.width
+    labels = files.read_labels(stored["labels"], logits, classes, options["ignore_index"])
+    upstream = np.ones(())
+    if "upstream" in stored:
+        upstream = files.read_upstream(stored["upstream"], logits, options["reduction"] != "none")
+    if "class_weight" in stored:
+        weight = files.read_class_weight(stored["class_weight"], logits, classes)
+        options = options | {"class_weight": weight}
+    logits.read_rows(0, 1)  # The first read tests an archive's checksum.
+    return Inputs(functools.partial(_columns, argument), logits.width, labels, upstream, options)
+
+
+def _columns(argument: str, start: int, stop: int) -> Array:
+    """Read one rank's shard. A rank may be another process, so it opens the file for itself."""
+    with files.open_tensor(argument, "logits") as logits:
+        shard = np.empty((logits.rows, stop - start), logits.dtype)
+        for first, chunk in logits.chunks():
+            shard[first : first + len(chunk)] = chunk[:, start:stop]
+    return shard
+
+
+def _joined(shards: Sequence[Shard], shape: tuple[int, ...]) -> dict[str, Array]:
+    loss = shards[0].loss
+    return {
+        "loss": loss.reshape(shape[:-1]) if loss.ndim else loss,
+        "grad": np.hstack([shard.grad for shard in shards]).reshape(shape),
+    }
+
+
+def _print_loss(loss: Array, kept: Array, reduction: str) -> None:
+    rows = _verdict.counted(int(kept.sum()), "row")
+    if not kept.all():
+        rows += f", with {(~kept).sum():,} more ignored"
+    if not loss.ndim:
+        print(f"The {reduction} of the loss is {loss:.7g}, over {rows}.")
+        return
+    print(f"The mean loss is {loss.sum(dtype=np.float64) / max(1, kept.sum()):.7g}, over {rows}.")
+    if (lost := np.flatnonzero(~np.isfinite(loss))).size:
+        count = _verdict.counted(lost.size, "row")
+        print(f"It is not finite in {count}: in row {lost[0]} it is {loss[lost[0]]}.")
