@@ -1,5 +1,10 @@
-"""Seeing the streams: observers of the device and comm layers."""
+"""Seeing the streams: races, hangs and timelines, found by observers of the device and comm layers.
 
-from refimpl.debug.session import attach
+``debug=True`` and ``trace=FILE`` on :func:`refimpl.spawn` switch them on for a whole job.
+"""
 
-__all__ = ["attach"]
+from refimpl.debug.session import attach as attach
+from refimpl.debug.session import watch
+from refimpl.kernels.user import enqueue_kernel
+
+__all__ = ["enqueue_kernel", "watch"]

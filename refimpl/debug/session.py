@@ -1,16 +1,94 @@
-"""Switching the tools on for the life of a rank."""
+"""Switching the tools on: for one device inside a block, or for the life of a rank."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeAlias, TypeVar
 
+from refimpl import device as devices
 from refimpl.comm.world import World
+from refimpl.debug.jitter import Jitter
+from refimpl.debug.races import RaceChecker
+from refimpl.device import DeviceContext
+from refimpl.errors import InvalidArgumentError
+
+ENVIRONMENT = "REFIMPL_DEBUG"
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Item = TypeVar("Item")
 
 
 @contextmanager
-def attach(
-    world: World, debug: bool = False, trace: str | os.PathLike[str] | None = None
+def watch(
+    device: DeviceContext,
+    *,
+    races: bool = True,
+    trace: PathLike | None = None,
+    jitter: int | None = None,
 ) -> Iterator[None]:
+    """Watch one device inside a ``with`` block. Leaving it normally waits for the streams.
+
+    With ``races``, a call that would race raises :class:`~refimpl.RaceError`. Work that was
+    enqueued before the block is not seen. ``trace`` names a file for a Chrome trace. ``jitter`` is
+    a seed: the CPU's streams then run in a random order that keeps to their waits, and the same
+    seed gives the same order.
+    """
+    if not isinstance(device, DeviceContext):
+        raise InvalidArgumentError(f"watch takes a device, such as group.device, not {device!r}")
+    device.check_usable()
+    if jitter is not None and (isinstance(jitter, bool) or not hasattr(jitter, "__index__")):
+        raise InvalidArgumentError(f"jitter is a seed, which is a whole number, not {jitter!r}")
+    if jitter is not None and device.kind != "cpu":
+        raise InvalidArgumentError(f"jitter works on the CPU's streams, not on {device.name}")
+    with ExitStack() as stack:
+        if races:
+            _check_races(stack, device)
+        if jitter is not None:
+            if any(isinstance(each, Jitter) for each in device.observers):
+                raise InvalidArgumentError("this device has jitter already; use one block")
+            stack.callback(_add(stack, device.observers, Jitter(device, int(jitter))).release)
+        yield
+        device.synchronize()
+
+
+@contextmanager
+def attach(world: World, debug: bool = False, trace: PathLike | None = None) -> Iterator[None]:
     """Watch one rank inside a ``with`` block. Leaving it normally waits for the rank's streams."""
-    yield
-    world.device.synchronize()
+    with ExitStack() as stack:
+        if debug or is_requested():
+            _check_races(stack, world.device)
+        yield
+        world.device.synchronize()
+
+
+def open_device(name: str = "cpu") -> DeviceContext:
+    """Open a device context that belongs to no group: ``"cpu"``, ``"cuda"`` or ``"cuda:N"``.
+
+    Use it in a ``with`` block, or call ``close()``. With ``REFIMPL_DEBUG=1`` it checks for races.
+    """
+    checked = is_requested()
+    device = devices.open_device(name)
+    if checked:
+        device.observers.append(RaceChecker())
+    return device
+
+
+def is_requested() -> bool:
+    """Tell whether the environment switches debugging on."""
+    word = os.environ.get(ENVIRONMENT, "").strip().lower()
+    if word not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise InvalidArgumentError(f"{ENVIRONMENT} must be 1 or 0, not {word!r}")
+    return word in ("1", "true", "yes", "on")
+
+
+def _check_races(stack: ExitStack, device: DeviceContext) -> None:
+    if not any(isinstance(each, RaceChecker) for each in device.observers):
+        # First in line, so that no other observer hears of work that it refuses.
+        device.observers.insert(0, checker := RaceChecker())
+        stack.callback(device.observers.remove, checker)
+
+
+def _add(stack: ExitStack, observers: list[Any], observer: Item) -> Item:
+    observers.append(observer)
+    stack.callback(observers.remove, observer)
+    return observer

@@ -188,11 +188,16 @@ class DeviceContext(ABC):
         """End a host wait: raise what went wrong meanwhile, so no bad result passes as good."""
         if self.failure is not None:
             raise self.failure
-        for observer in self.observers:
-            observer.host_waited(finished)
+        self.report_finished(finished)
         for stream in list(self._streams):
             stream.release_finished()
         faults.raise_reported(self.fault_words)
+
+    def report_finished(self, finished: Stream | Event) -> None:
+        """Tell the observers that the host has seen a stream drain, or an event complete."""
+        if self.failure is None:
+            for observer in self.observers:
+                observer.host_waited(finished)
 
     def close(self) -> None:
         """Let the streams finish, and stop them. Tensors can still be read."""

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import cast
 
 import numpy as np
 
@@ -37,6 +36,8 @@ def usable_cores() -> int:
 class CpuEvent(Event):
     """A stream, and how many pieces of work it had been given."""
 
+    __slots__ = ("count", "stream", "time")
+
     def __init__(self, device: DeviceContext, timing: bool) -> None:
         super().__init__(device, timing)
         self.time = 0.0
@@ -50,8 +51,8 @@ class CpuEvent(Event):
         if self.stream is not None:
             self.stream.block_until(self.count)
 
-    def _seconds_since(self, earlier: Event) -> float:
-        return self.time - cast(CpuEvent, earlier).time
+    def _seconds_since(self, earlier: CpuEvent) -> float:
+        return self.time - earlier.time
 
 
 class CpuStream(Stream):
@@ -77,6 +78,8 @@ class CpuStream(Stream):
         """The thread has already let go of them."""
 
     def close(self) -> None:
+        if self.device.failure is None:
+            self.record().settle()
         thread = self._thread
         if thread is not None:
             self._queue.put(None)  # Wakes the thread, which ends if it finds no more work.
@@ -116,16 +119,14 @@ class CpuStream(Stream):
                 self.finished += 1
                 self._progress.notify_all()
 
-    def _record(self, event: Event) -> None:
-        mark = cast(CpuEvent, event)
-        if mark.timing:
-            self._submit(lambda: setattr(mark, "time", time.perf_counter()), ())
-        mark.stream, mark.count, mark.recorded = self, self.submitted, True
+    def _record(self, event: CpuEvent) -> None:
+        if event.timing:
+            self._submit(lambda: setattr(event, "time", time.perf_counter()), ())
+        event.stream, event.count, event.recorded = self, self.submitted, True
 
-    def _wait(self, event: Event) -> None:
-        mark = cast(CpuEvent, event)
+    def _wait(self, event: CpuEvent) -> None:
         # Read now: recording the event again must not move a wait that is already enqueued.
-        other, count = mark.stream, mark.count
+        other, count = event.stream, event.count
         if other is not None and other is not self and other.finished < count:
             self._submit(lambda: other.block_until(count), ())
 

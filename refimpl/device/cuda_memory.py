@@ -76,4 +76,7 @@ def create_pool(index: int) -> Any:
     # asked for, and that can deadlock two streams which wait for different peers.
     no_hidden_waits = POOL.CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES
     check(cu.cuMemPoolSetAttribute(pool, no_hidden_waits, 0))
+    # Nor may it take over another stream's freed memory on the strength of a wait. Then new memory
+    # can be in use only by its own stream, which is the rule that the race checker applies.
+    check(cu.cuMemPoolSetAttribute(pool, POOL.CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES, 0))
     return pool

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from refimpl.device.driver import check, cu
 from refimpl.device.stream import Event, Stream
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from refimpl.device.cuda import CudaDevice
 
 _NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
+# Asking whether work is done costs a call of the driver. A stream asks once it has taken hold of
+# this many more elements, or of 16 more pieces of work, and at every host wait.
+_RELEASE_AFTER = 1 << 16
 
 
 class Spares:
@@ -54,12 +58,19 @@ def is_idle(raw: Any) -> bool:
     return not cu.cuStreamQuery(raw)[0]
 
 
+def _is_running(hold: tuple[Event, object]) -> bool:
+    return not hold[0].poll()
+
+
 class CudaEvent(Event):
     """A ``CUevent``. Until it is recorded, the handle may still stand for its last user's work."""
 
+    __slots__ = ("_spares", "raw")
+
     def __init__(self, device: CudaDevice, timing: bool) -> None:
-        super().__init__(device, timing)
-        self._spares = device.spares.events[timing]
+        # Each collective makes one, so this spares the call of the base class.
+        self.device, self.timing, self.recorded = device, timing, False
+        self._spares = device.spares.events[1 if timing else 0]
         try:
             self.raw = self._spares.pop()
         except IndexError:
@@ -71,21 +82,22 @@ class CudaEvent(Event):
         if not self.recorded:
             return True
         result = cu.cuEventQuery(self.raw)
-        if result[0] == _NOT_READY:
-            return False
-        check(result)
-        return True
+        if result[0] and result[0] != _NOT_READY:
+            check(result)
+        return not result[0]
 
-    def _seconds_since(self, earlier: Event) -> float:
-        return float(check(cu.cuEventElapsedTime(cast(CudaEvent, earlier).raw, self.raw))) / 1000
+    def _seconds_since(self, earlier: CudaEvent) -> float:
+        return float(check(cu.cuEventElapsedTime(earlier.raw, self.raw))) / 1000
 
     def block(self) -> None:
         if self.recorded:
             check(cu.cuEventSynchronize(self.raw))
 
     def __del__(self) -> None:
-        if hasattr(self, "raw"):
+        try:  # noqa: SIM105
             self._spares.append(self.raw)
+        except AttributeError:  # The driver refused to make it.
+            pass
 
 
 class CudaStream(Stream):
@@ -103,7 +115,8 @@ class CudaStream(Stream):
             handle = int(device.spares.take_stream())
         self.handle = handle
         self.raw = cu.CUstream(handle)
-        self._held: deque[tuple[Event, Sequence[Tensor]]] = deque()
+        self._held: list[tuple[Event, Sequence[Tensor]]] = []
+        self._held_lately = 0
         self._releasing = threading.Lock()
 
     def is_capturing(self) -> bool:
@@ -112,12 +125,17 @@ class CudaStream(Stream):
     def release_finished(self) -> None:
         if self._held and not self.is_capturing():
             with self._releasing:
-                while self._held and self._held[0][0].poll():
-                    self._held.popleft()
+                self._held_lately, held = 0, self._held
+                # A stream finishes in order, so a few questions find the first that has not.
+                done = len(held)
+                if done and not held[done - 1][0].poll():
+                    done = bisect.bisect_left(held, True, hi=done - 1, key=_is_running)
+                del held[:done]
 
     def close(self) -> None:
         if self.device.failure is None:
-            self._drain()
+            self.device.make_current()
+            self.record().settle()
             self._held.clear()
         self.free_kept_blocks()
 
@@ -128,32 +146,55 @@ class CudaStream(Stream):
             while addresses:
                 free(addresses.pop(), self.raw)
 
+    def enqueue_marked(
+        self,
+        name: str,
+        work: Callable[[], object],
+        reads: Sequence[Tensor] = (),
+        writes: Sequence[Tensor] = (),
+    ) -> Event:
+        if self.device.observers:
+            return super().enqueue_marked(name, work, reads, writes)
+        # The event that holds the tensors can serve the caller too.
+        self.device.check_usable()
+        return self._launch(work, (*reads, *writes)) or self.record()
+
     def _submit(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> None:
+        self._launch(work, tensors)
+
+    def _launch(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> Event | None:
+        """Call ``work``. If its tensors must be held, return the event that ends the hold."""
         self.device.make_current()
-        if self._held:
+        if self._held_lately >= _RELEASE_AFTER:
             self.release_finished()
         work()
         if not self.borrowed:
             self.device.busy_streams.add(self)
+        elif self.is_capturing():
+            return None
         # Memory that is freed in this stream's order outlasts the work by itself. Any other
         # could be reused while the work still runs, so hold it until an event says otherwise.
+        elements = 0
         for tensor in tensors:
             if tensor.storage.home is not self:
-                if not self.is_capturing():
-                    done = CudaEvent(self.device, timing=False)
-                    self._record(done)
-                    self._held.append((done, tensors))
-                break
+                elements += tensor.size
+        if not elements:
+            return None
+        done = CudaEvent(self.device, False)
+        self._record(done)
+        self._held.append((done, tensors))
+        self._held_lately += elements + _RELEASE_AFTER // 16
+        return done
 
-    def _record(self, event: Event) -> None:
-        mark = cast(CudaEvent, event)
-        check(cu.cuEventRecord(mark.raw, self.raw))
-        mark.recorded = True
+    def _record(self, event: CudaEvent) -> None:
+        result = cu.cuEventRecord(event.raw, self.raw)
+        if result[0]:
+            check(result)
+        event.recorded = True
 
-    def _wait(self, event: Event) -> None:
-        mark = cast(CudaEvent, event)
-        if mark.recorded:
-            check(cu.cuStreamWaitEvent(self.raw, mark.raw, 0))
+    def _wait(self, event: CudaEvent) -> None:
+        if event.recorded and (result := cu.cuStreamWaitEvent(self.raw, event.raw, 0))[0]:
+            check(result)
 
     def _drain(self) -> None:
         self.device.make_current()

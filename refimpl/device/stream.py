@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 class Event(ABC):
     """A point in a stream. Recording it again moves it; one never recorded counts as reached."""
 
+    __slots__ = ("__weakref__", "device", "recorded", "timing")
+
     def __init__(self, device: DeviceContext, timing: bool) -> None:
         self.device = device
         self.timing = timing
@@ -44,6 +46,13 @@ class Event(ABC):
         self.block()
         self.device.after_host_wait(self)
 
+    def settle(self) -> None:
+        """Like :meth:`synchronize`, for cleaning up: it leaves any error to a later wait."""
+        for observer in self.device.observers:
+            observer.host_waiting(self)
+        self.block()
+        self.device.report_finished(self)
+
     def seconds_since(self, earlier: Event) -> float:
         """Return the time between two completed events that were made with ``timing=True``."""
         for event in (_check_event(earlier, self.device), self):
@@ -63,7 +72,7 @@ class Event(ABC):
         """Like :meth:`synchronize`, for bookkeeping: it raises no error and tells no observer."""
 
     @abstractmethod
-    def _seconds_since(self, earlier: Event) -> float: ...
+    def _seconds_since(self, earlier: Any) -> float: ...
 
 
 class Stream(ABC):
@@ -93,12 +102,29 @@ class Stream(ABC):
             work = observer.enqueuing(self, name, work, reads, writes)
         self._submit(work, (*reads, *writes))
 
+    def enqueue_marked(
+        self,
+        name: str,
+        work: Callable[[], object],
+        reads: Sequence[Tensor] = (),
+        writes: Sequence[Tensor] = (),
+    ) -> Event:
+        """Do :meth:`enqueue`, then :meth:`record`. The event must not be recorded again."""
+        self.enqueue(name, work, reads, writes)
+        return self.record()
+
     def record(self, event: Event | None = None) -> Event:
         """Mark all that was enqueued so far with ``event``, or with a new one, and return it."""
         event = self.device.new_event() if event is None else _check_event(event, self.device)
         self._record(event)
         for observer in self.device.observers:
             observer.recorded(self, event)
+        return event
+
+    def stamp(self) -> Event:
+        """Record a new event with timing, for bookkeeping: it tells no observer."""
+        event = self.device.new_event(timing=True)
+        self._record(event)
         return event
 
     def wait(self, event: Event) -> None:
@@ -133,10 +159,10 @@ class Stream(ABC):
     def _submit(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> None: ...
 
     @abstractmethod
-    def _record(self, event: Event) -> None: ...
+    def _record(self, event: Any) -> None: ...
 
     @abstractmethod
-    def _wait(self, event: Event) -> None: ...
+    def _wait(self, event: Any) -> None: ...
 
     @abstractmethod
     def _drain(self) -> None: ...
@@ -154,8 +180,11 @@ def check_stream(stream: object, device: DeviceContext) -> Stream:
 
 def _check_event(event: Any, device: DeviceContext) -> Event:
     # No isinstance: on an abstract class it costs more than the rest of a wait.
-    if hasattr(event, "recorded") and event.device.kind == device.kind:
-        return event  # type: ignore[no-any-return]
+    try:
+        if event.recorded is not None and event.device.kind == device.kind:
+            return event  # type: ignore[no-any-return]
+    except AttributeError:
+        pass
     raise InvalidArgumentError(
         f"this needs an event of a {device.kind} device, not {event!r}; "
         f"stream.record() marks a stream's work with one"

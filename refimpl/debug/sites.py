@@ -1,0 +1,65 @@
+"""Where in the user's program a call was made, and how to print what users wrote."""
+
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from types import FrameType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+class Site(NamedTuple):
+    """A line of the user's program, and the module of refimpl that it called."""
+
+    file: str
+    line: int
+    module: str
+
+    def __str__(self) -> str:
+        return plain(f"{self.file}:{self.line}", 1000)
+
+    def source(self) -> str:
+        """Return the line's text, or nothing if its file cannot be read."""
+        return plain(linecache.getline(self.file, self.line).strip())
+
+
+def call_site() -> Site:
+    """Find the innermost caller that is neither refimpl nor the standard library.
+
+    If refimpl itself is the program, as in ``refimpl demo``, settle for the first line above the
+    layers that only pass work on.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    entry, fallback = "", Site("refimpl", 0, "")
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if file.startswith(_PACKAGE):
+            if not fallback.line and not _passes_on(file):
+                fallback = Site(file, frame.f_lineno, entry)
+            entry = frame.f_globals["__name__"]
+        elif not _is_standard(file):
+            return Site(file, frame.f_lineno, entry)
+        frame = frame.f_back
+    return fallback
+
+
+@functools.lru_cache(maxsize=1024)
+def _passes_on(file: str) -> bool:
+    return file[len(_PACKAGE) :].split(os.sep)[0] in ("debug", "device", "kernels", "comm", "ops")
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_standard(file: str) -> bool:
+    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" not in file
+
+
+def plain(text: str, limit: int = 200) -> str:
+    """Make a user's text safe for a terminal or a picture: one line, with no control codes."""
+    short = text if len(text) <= limit else text[: limit - 3] + "..."
+    if short.isprintable():
+        return short
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in short)
