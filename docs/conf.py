@@ -1,7 +1,11 @@
 """Sphinx's settings. Pass ``-D plot_gallery=0`` to build without running the lessons."""
 
+import os
 import sys
 from pathlib import Path
+
+# Lesson 10 sets this, which would be too late here: all the lessons run in this one process.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import refimpl
 

@@ -1,0 +1,46 @@
+"""``refimpl bench --ladder``: the course's five kernels, between a copy and the real operator."""
+
+import functools
+
+from refimpl.bench import operators, suite
+from refimpl.bench.clock import Clock
+from refimpl.bench.problem import Problem
+from refimpl.bench.results import COPY, FORWARD, Case, Measurement, Results
+from refimpl.device import DeviceContext, open_device
+from refimpl.kernels import ladder
+from refimpl.kernels.program import Source
+
+#: Long rows and short ones. Both hold 512 MiB, far more than any cache.
+CASES = (Case("cuda", 8192, 32768, "bfloat16"), Case("cuda", 262144, 1024, "bfloat16"))
+
+
+def run() -> Results:
+    """Measure :data:`CASES` on the first GPU."""
+    with open_device("cuda") as device:
+        results = Results("refimpl bench --ladder", suite._describe({"cuda": device}))
+        for case in CASES:
+            results.measurements += measure(device, case)
+    return results
+
+
+def measure(device: DeviceContext, case: Case) -> list[Measurement]:
+    """Check and time a copy, each rung, and the forward pass of ``ops.cross_entropy``."""
+    problem, clock = Problem(device, case), Clock(device)
+    return [
+        operators.measure(COPY, problem, clock),
+        *(_measure_rung(rung, problem, clock) for rung in ladder.RUNGS),
+        operators.measure(FORWARD, problem, clock),
+    ]
+
+
+def _measure_rung(rung: Source, problem: Problem, clock: Clock) -> Measurement:
+    steps = [
+        functools.partial(ladder.cross_entropy, rung, logits, problem.labels)
+        for logits in problem.logits
+    ]
+    loss = steps[0]()
+    error = problem.check(loss, None)
+    # The first step after the clock's lead-in pays for writing that back, so a sample has several.
+    on_device, wall, gaps = clock.times(steps * 4)
+    subject = f"rung {rung.__name__}"
+    return Measurement(problem.case, subject, on_device, wall, loss.nbytes, error, gaps)

@@ -1,0 +1,74 @@
+"""The exercises on what ranks send each other."""
+
+from typing import Any
+
+import numpy as np
+
+from refimpl.comm import ProcessGroup
+from refimpl.course.exercises.lockstep import Exchange, lockstep
+from refimpl.course.experiments import compare, require
+from refimpl.dtypes import Array
+from refimpl.launch import spawn
+from refimpl.sharding import shard_range
+
+
+def butterfly(answer: Any) -> None:
+    """Lesson 6."""
+    for steps in (1, 2, 3):
+        _butterfly(answer, steps)
+
+
+def _butterfly(answer: Any, steps: int) -> None:
+    size = 2**steps
+    inputs = [np.arange(1.0, 4.0) * 10**rank for rank in range(size)]
+
+    def run_rank(rank: int, exchange: Exchange) -> Any:
+        def swap(x: Array, peer: int) -> Any:
+            require(0 <= peer < size, f"rank {rank} chose peer {peer}, but there are {size} ranks")
+            theirs, chosen = exchange((np.array(x), peer))[peer]
+            require(chosen == rank, f"rank {rank} chose rank {peer}, but that chose rank {chosen}")
+            return theirs
+
+        return answer(inputs[rank].copy(), rank, size, swap)
+
+    results, rounds = lockstep(size, run_rank)
+    for rank, result in enumerate(results):
+        compare(f"of {size} ranks, rank {rank}'s sum", result, sum(inputs), within=0)
+    require(len(rounds) == steps, f"{size} ranks took {len(rounds)} steps, not {steps}")
+
+
+def predictions(answer: Any) -> None:
+    """Lesson 9."""
+    rows, size = 6, 3
+    logits = np.random.default_rng(9).normal(size=(rows, 100)).astype(np.float32) - 10
+    logits[0, [40, 90]] = logits[1, [70, 72]] = 0
+
+    def run_rank(rank: int, exchange: Exchange) -> Any:
+        start, stop = shard_range(logits.shape[1], rank, size)
+        return answer(logits[:, start:stop], start, lambda x: np.stack(exchange(np.array(x))))
+
+    results, rounds = lockstep(size, run_rank)
+    for rank, result in enumerate(results):
+        compare(f"rank {rank}'s predictions", result, logits.argmax(axis=1), within=0)
+    require(len(rounds) == 1, f"that took {len(rounds)} all-gathers; one is enough")
+    require(rounds[0][0].size <= 4 * rows, "send a few numbers a row, not the shard")
+
+
+def gathered_rows_backward(answer: Any) -> None:
+    """Lesson 10."""
+    size, rng = 3, np.random.default_rng(10)
+    x, w, dy = rng.normal(size=(6, 4)), rng.normal(size=(4, 9)), rng.normal(size=(6, 9))
+
+    def mine(group: ProcessGroup, whole: Array, axis: int) -> Array:
+        return np.split(whole, size, axis)[group.rank]
+
+    def run_rank(group: ProcessGroup) -> None:
+        def across(operator: Any, array: Array) -> Any:
+            return operator(group.device.array(array), group).numpy()
+
+        result = answer(mine(group, x, 0), mine(group, w, 1), mine(group, dy, 1), across)
+        require(isinstance(result, tuple) and len(result) == 2, "return (dx, dw)")
+        compare("dx", result[0], mine(group, dy @ w.T, 0))
+        compare("dw", result[1], mine(group, x.T @ dy, 1))
+
+    spawn(run_rank, size, backend="local", debug=True)

@@ -1,0 +1,51 @@
+"""One look for the lessons' pictures, in a terminal, a notebook and the manual."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from refimpl.errors import BackendUnavailableError
+
+#: Where a lesson that runs as a script leaves its pictures.
+FOLDER = Path("course-pictures")
+
+# Okabe and Ito's colours, which stay distinct under colour blindness.
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#555555"]
+
+
+def figure(rows: int = 1, columns: int = 1, height: float = 3.0, **options: Any) -> Any:
+    """Start a picture as wide as a page, and return its axes as ``pyplot.subplots`` does."""
+    pyplot = _pyplot()
+    pyplot.rcParams.update(
+        {
+            "axes.prop_cycle": pyplot.cycler(color=_COLOURS),
+            "axes.spines.right": False,
+            "axes.spines.top": False,
+            "axes.titlesize": 10,
+            "font.size": 9,
+            "legend.frameon": False,
+        }
+    )
+    return pyplot.subplots(rows, columns, figsize=(7.2, height), layout="constrained", **options)[1]
+
+
+def show(name: str) -> None:
+    """Finish the picture. A script saves it and goes on, since a GPU's machine has no screen."""
+    pyplot = _pyplot()
+    if "ipykernel" in sys.modules:
+        pyplot.show()
+    elif "sphinx_gallery" not in sys.modules:  # That collects open figures itself.
+        FOLDER.mkdir(exist_ok=True)
+        pyplot.savefig(FOLDER / f"{name}.png", dpi=150)
+        pyplot.close()
+        print(f"[picture: {FOLDER / name}.png]")
+
+
+def _pyplot() -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise BackendUnavailableError(
+            'the lessons draw with matplotlib; in the clone, run pip install ".[plot]"'
+        ) from error
+    return pyplot

@@ -1,0 +1,236 @@
+r"""
+2. Splitting the vocabulary
+===========================
+
+**If no worker holds a whole row, how little can they tell each other and still find its loss?**
+
+A batch of 8,192 positions and a vocabulary of 128,256 tokens make a billion logits. Large models
+therefore split their last layer among several GPUs. Each worker, called a *rank*, computes only
+some columns of every row. Those columns are its *shard*, and their number is its *width*.
+
+But the softmax divides by a sum over the whole row. This lesson finds what must cross between the
+shards. It is still plain NumPy: a "rank" is an item in a list.
+"""
+
+# %%
+# Shards
+# ------
+# Take one row of 22 logits, and four ranks. ``shard_range`` says which columns a rank owns. The
+# vocabulary need not divide evenly.
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+import refimpl
+from refimpl import course, ops, spec
+
+np.set_printoptions(precision=4, suppress=True)
+np.seterr(all="ignore")
+
+row = (2 * np.random.default_rng(4).normal(size=22)).astype(np.float32)
+label = 13
+ranges = [refimpl.shard_range(len(row), rank, 4) for rank in range(4)]
+shards = [row[start:stop] for start, stop in ranges]
+print(ranges)
+
+# %%
+# .. admonition:: Predict
+#    :class: hint
+#
+#    How many numbers must a rank send for each row, so that all can find the loss? Does the answer
+#    grow with the shard's width? Must the ranks first agree on the row's maximum?
+#
+# The merge
+# ---------
+# Lesson 1 showed that the loss needs only a row's top :math:`m` and total :math:`s`. So let each
+# rank find the top and total of its own shard. Call that pair a *summary*.
+#
+# Two totals cannot simply be added. Each was taken against its own top, so they are like two prices
+# in different currencies. The running maximum had the same trouble, and the same cure works. To
+# merge summaries :math:`a` and :math:`b`, take the larger top, convert both totals to it, and add:
+#
+# .. math::
+#
+#    m = \max(m_a, m_b), \qquad s = s_a \, e^{m_a - m} + s_b \, e^{m_b - m}
+
+
+class Summary(NamedTuple):
+    top: float
+    total: float
+
+
+def summarise(shard):
+    top = shard.max()
+    return Summary(top, np.exp(shard - top).sum())
+
+
+def merge(a, b):
+    top = max(a.top, b.top)
+    return Summary(top, a.total * np.exp(a.top - top) + b.total * np.exp(b.top - top))
+
+
+a, b, c, d = summaries = [summarise(shard) for shard in shards]
+print("unsplit       ", np.array(summarise(row)))
+print("left to right ", np.array(merge(merge(merge(a, b), c), d)))
+print("as a tree     ", np.array(merge(merge(a, b), merge(c, d))))
+print("out of order  ", np.array(merge(merge(d, a), merge(c, b))))
+
+# %%
+# The result of a merge is the summary of both sets of columns, so it can be merged again, and
+# neither the order nor the grouping matters. **This is the idea of the whole course.** The running
+# maximum was this merge with one column at a time. A GPU will use it to join its threads, and a
+# cluster to join its GPUs.
+#
+# "Does not matter" is true up to rounding. Two orders can differ in the last bit, so refimpl has
+# every rank merge in rank order. All ranks then get the very same loss.
+
+left, right = course.figure(1, 2, width_ratios=(3, 2))
+whole = functools.reduce(merge, summaries)
+for rank, ((start, stop), own) in enumerate(zip(ranges, summaries, strict=True)):
+    colour, rescaled = f"C{rank}", own.total * np.exp(own.top - whole.top)
+    left.plot(range(start, stop), row[start:stop], "o", color=colour)
+    left.hlines(own.top, start - 0.4, stop - 0.6, color=colour)
+    right.bar(rank - 0.2, own.total, 0.38, color="white", edgecolor=colour)
+    right.bar(rank + 0.2, rescaled, 0.38, color=colour)
+left.axhline(whole.top, color="C6", linestyle=":", zorder=0)
+left.set(xlabel="column", ylabel="logit", title="Four shards, each with its own top")
+left.set_xticks([start for start, _ in ranges])
+right.set(xlabel="rank", xticks=range(4), title="Own total (hollow), and rescaled")
+course.show("02_merge")
+
+# %%
+# The shard with the highest top keeps its total, and the others shrink. The solid bars add up to
+# the total of the whole row.
+#
+# The label's logit
+# -----------------
+# The loss also needs :math:`z_y`. Labels are numbered across the whole vocabulary, so a rank
+# subtracts its first column's number, and looks whether the result lies in its shard. Exactly one
+# rank finds it there. If the others say 0, a sum delivers it, and nobody needs to know whose it is.
+
+
+def pick(shard, start, label):
+    return shard[label - start] if 0 <= label - start < len(shard) else np.float32(0)
+
+
+def sharded_loss(shards, label, summarise):
+    starts = np.cumsum([0, *map(len, shards[:-1])])
+    top, total = functools.reduce(merge, map(summarise, shards))
+    picked = sum(pick(shard, start, label) for shard, start in zip(shards, starts, strict=True))
+    return np.log(total) - (picked - top)
+
+
+expected, expected_grad = spec.cross_entropy(row, label)
+print(f"sharded {sharded_loss(shards, label, summarise):.5f}, specification {expected:.5f}")
+
+# %%
+# That is **three numbers a row**, whatever the width, and they can all travel at once. For the
+# gradient nothing travels: each rank has its own logits and the merged summary, and lesson 1 showed
+# that a column needs no more.
+
+grads = [np.exp(shard - whole.top) / whole.total for shard in shards]
+for grad, (start, stop) in zip(grads, ranges, strict=True):
+    if start <= label < stop:
+        grad[label - start] -= 1
+course.compare("the gradient", np.concatenate(grads), expected_grad)
+
+# %%
+# A planted bug: the masked shard
+# -------------------------------
+# In fact it is planted already. To forbid a token, programs set its logit to :math:`-\infty`, whose
+# exponential is 0. That is called *masking*. An unsplit row always has some token that is allowed.
+# A shard may have none.
+
+masked = row.copy()
+masked[ranges[3][0] :] = -np.inf
+masked_shards = [masked[start:stop] for start, stop in ranges]
+expected, _ = spec.cross_entropy(masked, label)
+with course.caught(AssertionError):
+    course.compare("the loss", sharded_loss(masked_shards, label, summarise), expected)
+print("rank 3's summary:", np.array(summarise(masked_shards[3])))
+
+# %%
+# That shard's top is :math:`-\infty`, and :math:`-\infty - (-\infty)` is NaN, which spoils every
+# sum that it enters. No test on one GPU can find this, and released libraries have had it.
+#
+# The top is only a shift that we chose, and need not be one of the logits. So never let it fall
+# below the lowest *finite* number. A shard with nothing to say then has the summary
+# ``(lowest, 0)``, which changes nothing that it is merged with. That serves an empty shard too.
+
+
+def safe_summarise(shard):
+    top = shard.max(initial=np.finfo(shard.dtype).min)
+    return Summary(top, np.exp(shard - top).sum())
+
+
+with_empty = [*masked_shards, masked[:0]]
+loss = sharded_loss(with_empty, label, safe_summarise)
+print(f"sharded {loss:.5f}, specification {expected:.5f}")
+
+# %%
+# Padding
+# -------
+# Matrix products like round sizes, so frameworks pad the vocabulary until the shards are equal. It
+# is tempting to leave zeros in the extra columns. But a logit of 0 is a score like any other, and
+# takes probability from the real tokens.
+#
+# So the real operator, ``ops.cross_entropy``, can be told where the vocabulary ends. Here it is on
+# four real ranks. ``refimpl.spawn`` calls a function once on each, and returns the four results.
+# The coming lessons explain all that is inside. The first run pauses to compile its kernels.
+
+padded = np.pad(row, (0, 2))
+
+
+def on_each_rank(group):
+    start, stop = refimpl.shard_range(len(padded), group.rank, group.size)
+    shard, labels = group.device.array(padded[None, start:stop]), group.device.array([label])
+    unaware = ops.cross_entropy(shard, labels, group)
+    aware = ops.cross_entropy(shard, labels, group, vocab_size=len(row))
+    return unaware.loss.numpy()[0], aware.loss.numpy()[0]
+
+
+for rank, (unaware, aware) in enumerate(refimpl.spawn(on_each_rank, 4)):
+    print(f"rank {rank}: padding counted {unaware:.5f}, padding left out {aware:.5f}")
+print(f"specification {spec.cross_entropy(row, label)[0]:.5f}")
+
+# %%
+# Exercise
+# --------
+# The *entropy* of a row says how unsure the model is. It can be found from a summary with a third
+# number, :math:`w = \sum_j e^{z_j - m} (m - z_j)`, as :math:`\log s + w / s`.
+#
+# Write the merge of two such summaries. Each is a tuple ``(top, total, weighted)``, which stands
+# for :math:`(m, s, w)`, and so is the result. Take care: the top appears in :math:`w` twice.
+
+
+def merge_three(a, b):
+    raise NotImplementedError
+
+
+course.check(2, merge_three)
+
+# %%
+# .. admonition:: Solution
+#    :collapsible: closed
+#
+#    When the top rises by :math:`r`, every distance :math:`m - z_j` grows by :math:`r`, and every
+#    exponential shrinks by :math:`e^{-r}`. Label smoothing needs a sum much like this one.
+#
+#    .. code-block:: python
+#
+#       def merge_three(a, b):
+#           top, total, weighted = max(a[0], b[0]), 0.0, 0.0
+#           for own_top, own_total, own_weighted in (a, b):
+#               rise = top - own_top
+#               total += np.exp(-rise) * own_total
+#               weighted += np.exp(-rise) * (own_weighted + rise * own_total)
+#           return top, total, weighted
+#
+# Go on with
+# ----------
+# - ``refimpl/kernels/row_math.py``: ``merge`` and ``no_columns``, as the kernels run them.
+# - ``refimpl/kernels/message.py``: the three numbers on their way between ranks.
+# - ``pytest tests/ops/test_loss_cases.py``: masked, uneven and padded shards.
+# - :doc:`Lesson 3 <03_first_kernel>`, which moves to a GPU.

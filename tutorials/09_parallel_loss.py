@@ -1,0 +1,211 @@
+r"""
+9. The parallel loss
+====================
+
+**There are three ways to take the loss of a sharded row. What does each put on the wire?**
+
+We now have all the parts: the merge, kernels, streams and collectives. This lesson puts them
+together three times, from the obvious way to the one that refimpl uses, and listens to what the
+ranks send.
+"""
+
+# %%
+# First way: gather everything
+# ----------------------------
+# Undo the split. ``c_concat`` all-gathers the shards and joins them, and then every rank takes the
+# loss of whole rows. It is simple, but every rank ends up holding all the logits, which is what
+# splitting was meant to avoid.
+
+import numpy as np
+
+import refimpl
+from refimpl import course, ops, spec
+from refimpl.comm.context import CommObserver
+
+
+def gather_everything(shard, labels, group):
+    return ops.cross_entropy(ops.c_concat(shard, group), labels).loss
+
+
+# %%
+# Second way: three all-reduces
+# -----------------------------
+# Follow lesson 1's formula, and put a collective wherever it looks along a row: an all-reduce for
+# the top, one for the label's logit, and one for the total. The total is taken against the top, so
+# it cannot be sent until the top has come back. This is PaddlePaddle's operator.
+
+
+def three_all_reduces(shard, labels, group):
+    _softmax, loss = ops.c_softmax_with_cross_entropy(shard, labels, group)
+    return loss.reshape(-1)
+
+
+# %%
+# Third way: one all-gather
+# -------------------------
+# Lesson 2 showed that ranks need not agree on the top first. Each sums up its shard against its own
+# top, one all-gather hands round the summaries, and each rank merges them. It is the same merge
+# that has just joined the lanes of each warp and the warps of each block.
+#
+# Why not all-reduce the summaries? A library's all-reduce offers only a few fixed ways to combine,
+# such as sum and maximum, and our merge is not among them. So we gather, and merge for ourselves.
+# This is the real operator: a kernel, a collective and a kernel, all on the calc stream.
+#
+# .. literalinclude:: /../refimpl/ops/loss.py
+#    :pyobject: _forward
+
+
+def one_all_gather(shard, labels, group):
+    return ops.cross_entropy(shard, labels, group).loss
+
+
+# %%
+# Listen to the wire
+# ------------------
+# Like lesson 8's, an observer of the group hears of every collective. From lesson 6 we know what a
+# ring makes of one, if each of :math:`P` ranks puts in :math:`n` bytes. In an all-gather a rank
+# sends :math:`(P - 1) n` bytes, in :math:`P - 1` steps. In an all-reduce it sends
+# :math:`2 (P - 1) n / P`, in twice as many steps.
+#
+# .. admonition:: Predict
+#    :class: hint
+#
+#    Take 4 ranks, 64 rows and 32,768 float32 columns. About how many bytes does a rank send in each
+#    of the three ways? Which way sends the fewest?
+
+P, ROWS = 4, 64
+WAYS = (gather_everything, three_all_reduces, one_all_gather)
+VOCABULARIES = (512, 4096, 32768)
+
+
+class Meter(CommObserver):
+    def __init__(self):
+        self.calls = self.steps = self.bytes = 0
+
+    def submitting(self, context, calls, stream):
+        for call in calls:
+            n = call.signature.numel * call.signature.dtype.itemsize
+            steps, each = (P - 1, n) if call.signature.name == "all_gather" else (2 * P - 2, n // P)
+            self.calls += 1
+            self.steps += steps
+            self.bytes += steps * each
+
+
+def batch(vocabulary):
+    rng = np.random.default_rng(0)
+    logits = rng.standard_normal((ROWS, vocabulary), np.float32)
+    return logits, rng.integers(vocabulary, size=ROWS)
+
+
+def listen(group):
+    meters = {}
+    for vocabulary in VOCABULARIES:
+        logits, labels = batch(vocabulary)
+        expected, _ = spec.cross_entropy(logits, labels)
+        start, stop = refimpl.shard_range(vocabulary, group.rank, group.size)
+        shard, labels = group.device.array(logits[:, start:stop]), group.device.array(labels)
+        for way in WAYS:
+            meter = meters[way.__name__, vocabulary] = Meter()
+            group.world.observers.append(meter)
+            course.compare(way.__name__, way(shard, labels, group).numpy(), expected)
+            group.world.observers.remove(meter)
+    return meters
+
+
+meters = refimpl.spawn(listen, P)[0]
+left, right = course.figure(1, 2, width_ratios=(3, 2))
+print(f"{'':20}{'collectives':>12}{'steps':>7}{'bytes a rank':>14}")
+for name in (way.__name__ for way in WAYS):
+    last = meters[name, VOCABULARIES[-1]]
+    print(f"{name:20}{last.calls:12}{last.steps:7}{last.bytes:14,}")
+    left.loglog(VOCABULARIES, [meters[name, v].bytes for v in VOCABULARIES], "o-", label=name)
+    right.bar_label(right.bar(name.replace("_", "\n", 1), last.steps))
+left.set(xlabel="vocabulary", title=f"Bytes that a rank sends ({P} ranks, {ROWS} rows)")
+left.legend(loc="center right")
+right.set(title="Steps, one after another", yticks=[], ymargin=0.1)
+right.spines["left"].set_visible(False)
+course.show("09_wire")
+
+# %%
+# Gathering grows with the vocabulary, and the other two do not. That is the large saving.
+#
+# Between those two, the all-gather sends *more*, by a factor of about :math:`P / 2`. It is the
+# better choice because both are tiny. They lie on the flat part of lesson 6's curve, where bytes
+# are nearly free and steps are what cost, and it takes far fewer steps. It also reads the shard
+# once, where the second way must come back to it when the top is known. With very many ranks or
+# rows the bytes would begin to count, but a vocabulary is usually split within one machine.
+#
+# The backward pass
+# -----------------
+# The gradient needs only the merged top and total, which every rank now has. So it sends nothing.
+# Nor need the softmax be stored, as Paddle's operator stores it: an exponential is cheaper to
+# compute again than to write and read back. The gradient can even overwrite the logits.
+
+logits, labels = batch(1001)
+expected, expected_grad = spec.cross_entropy(logits, labels)
+
+
+def both_passes(group, say_where):
+    start, stop = refimpl.shard_range(1001, group.rank, group.size)
+    shard, y = group.device.array(logits[:, start:stop]), group.device.array(labels)
+    result = ops.cross_entropy(shard, y, group, vocab_start=start if say_where else None)
+    before = group.sequence_number()
+    grad = ops.cross_entropy_grad(result, out=shard)
+    return result.loss.numpy(), grad.numpy(), group.sequence_number() - before
+
+
+losses, grads, collectives = zip(*refimpl.spawn(both_passes, P, args=(True,)), strict=True)
+course.compare("the gradient", np.concatenate(grads, axis=1), expected_grad)
+print("collectives in the backward pass:", collectives)
+print("every rank has the same bits:", len({loss.tobytes() for loss in losses}) == 1)
+
+# %%
+# A planted bug: rank times width
+# -------------------------------
+# Most code finds a shard's first column as ``rank * width``, and so does refimpl unless it is told
+# ``vocab_start``. But 1,001 columns make shards of 251, 250, 250 and 250. By that rule rank 1
+# starts at 250, one too soon, and three ranks in four would pick the logit next to the label's. The
+# loss would look perfectly normal.
+
+with course.caught(refimpl.InvalidArgumentError):
+    refimpl.spawn(both_passes, P, args=(False,))
+
+# %%
+# No rank can see this alone. But each message begins with its shard's start and width, so the merge
+# can check that the shards fit together. It costs 16 bytes, and no further collective.
+#
+# Exercise
+# --------
+# To report accuracy you need each row's *prediction*: the global column of its largest logit, the
+# lowest if several tie. Find it with a single all-gather whose size does not depend on the width.
+#
+# ``shard`` is a NumPy array whose first column is ``start``. ``all_gather(x)`` takes a NumPy array,
+# and returns all ranks' arrays stacked on a new first axis.
+
+
+def predictions(shard, start, all_gather):
+    raise NotImplementedError
+
+
+course.check(9, predictions)
+
+# %%
+# .. admonition:: Solution
+#    :collapsible: closed
+#
+#    Summarise, gather, merge: it is lesson 4's ``warp_argmax`` across ranks. ``argmax`` takes the
+#    first of equals, and the ranks are in the order of their columns.
+#
+#    .. code-block:: python
+#
+#       def predictions(shard, start, all_gather):
+#           mine = np.stack([shard.max(axis=1), start + shard.argmax(axis=1)])
+#           tops, columns = all_gather(mine).transpose(1, 0, 2)
+#           return columns[tops.argmax(axis=0), np.arange(len(shard))].astype(int)
+#
+# Go on with
+# ----------
+# - ``refimpl/ops/loss.py`` and ``refimpl/kernels/message.py``: one all-gather.
+# - ``refimpl/ops/softmax_loss.py``: three all-reduces.
+# - ``pytest tests/ops/test_loss_sharded.py tests/ops/test_softmax_loss.py``
+# - :doc:`Lesson 10 <10_training>`, which trains a model with it.
