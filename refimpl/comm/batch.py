@@ -17,7 +17,8 @@ class Batch:
         self.calls: list[Call] = []
         self.tasks: list[Task] = []
         self.depth = 0
-        self.coalescing = False
+        #: The depth at which a ``coalesce`` block is open, or 0.
+        self.coalescing = 0
         self.sync_op = False
         self.use_calc_stream = False
 

@@ -38,13 +38,19 @@ class Connections:
         return self._connect(self.members)
 
     def connect(self, ring_exchange: bool = False) -> None:
-        """Connect now. With ``ring_exchange``, connect the pairs with both neighbours too."""
+        """Connect now. With ``ring_exchange``, connect the pairs with both neighbours too.
+
+        A pair's first send waits on the host for its peer. So ranks that all begin by sending to
+        the next one need ``ring_exchange``, or else a batch.
+        """
         self.context()
         if ring_exchange:
             neighbours = {(self.rank + step) % self.size for step in (-1, 1)} - {self.rank}
             # Connecting waits for the peer. In order of rank, no cycle of waits can form.
             for peer in sorted(neighbours):
-                self._connect(self._pair(peer))
+                context = self._connect(self._pair(peer))
+                if not context.sequence:
+                    _greet(context)
 
     def sequence_number(self, peer: int | None = None) -> int:
         """Count the calls and batches so far, or the plain sends and recvs with ``peer``."""
@@ -85,3 +91,12 @@ class Connections:
             key = f"{self.ring_id} pair {low}-{high}"
             self._pairs[peer] = self.world.members(key, (self.ranks[low], self.ranks[high]))
         return self._pairs[peer]
+
+
+def _greet(pair: CommContext) -> None:
+    """Pass a byte each way: NCCL opens each direction of a pair only at its first use."""
+    peer, token = 1 - pair.rank, pair.device.array([0, 0], "uint8")
+    mine, theirs = token[:1], token[1:]
+    both = transfers.send(pair.members, mine, peer), transfers.recv(pair.members, theirs, peer)
+    pair.wait_for_calc()
+    pair.submit(both, pair.stream).synchronize()

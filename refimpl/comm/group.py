@@ -198,7 +198,10 @@ class ProcessGroup(Ordering):
         self.check_open()
         if self.in_batch:
             raise InvalidArgumentError("a barrier cannot be part of a batch; call it afterwards")
-        return self._submit(calls.barrier(self.members), sync_op, use_calc_stream)
+        task = self._submit(calls.barrier(self.members), sync_op, use_calc_stream)
+        if sync_op:
+            task.synchronize()
+        return task
 
     def new_group(
         self, ranks: Iterable[int], *, eager_connect: bool = False, ring_exchange: bool = False

@@ -21,6 +21,8 @@ from refimpl.comm.context import CommContext, Members
 from refimpl.comm.task import Task
 from refimpl.errors import InvalidArgumentError
 
+_UNBALANCED = "inside coalesce(), each group_start() needs one group_end()"
+
 
 def enqueue(
     context: CommContext,
@@ -31,7 +33,7 @@ def enqueue(
 ) -> None:
     """Enqueue calls as one, with the waits that the table above gives them."""
     # 1. The comm stream must not read an input that the calc stream has yet to write.
-    stream = context.device.calc_stream
+    stream = calc = context.device.calc_stream
     if not use_calc_stream:
         context.wait_for_calc()
         stream = context.stream
@@ -45,8 +47,8 @@ def enqueue(
         task.enqueued(context.members.key, context.sequence, done)
 
     # 3. The calc stream must not read an output that the comm stream has yet to write.
-    if sync_op and (not use_calc_stream or tasks[0].blocks_host):
-        tasks[0].wait()
+    if sync_op and not use_calc_stream:
+        calc.wait(done)
 
 
 class Ordering(Connections):
@@ -70,6 +72,8 @@ class Ordering(Connections):
         batch = self._batch
         if batch is None:
             raise InvalidArgumentError("group_end() has no group_start() to match")
+        if batch.depth == batch.coalescing:
+            raise InvalidArgumentError(_UNBALANCED)
         batch.depth -= 1
         if batch.depth:
             return
@@ -94,18 +98,16 @@ class Ordering(Connections):
         self.group_start()
         batch = self._batch
         assert batch is not None
-        batch.coalescing, depth = True, batch.depth
+        batch.coalescing = batch.depth
         try:
             yield batch.tasks
-            if batch.depth != depth:
-                raise InvalidArgumentError(
-                    "inside coalesce(), each group_start() needs one group_end()"
-                )
+            if batch.depth != batch.coalescing:
+                raise InvalidArgumentError(_UNBALANCED)
         except BaseException:
             batch.drop()
             self._batch = None
             raise
-        batch.coalescing = False
+        batch.coalescing = 0
         self.group_end()
 
     def _submit(
@@ -119,7 +121,9 @@ class Ordering(Connections):
             )
         task = Task(self.world, call.signature.name)
         if self._batch is None:
-            enqueue(self._connect(pair or self.members), (call,), (task,), sync_op, use_calc_stream)
+            members = pair or self.members
+            context = self.world.manager.create(members.key, members.ranks)
+            enqueue(context, (call,), (task,), sync_op, use_calc_stream)
         else:
             self._batch.add(call, task, sync_op, use_calc_stream)
         return task

@@ -98,7 +98,7 @@ class Task:
         if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
             raise InvalidArgumentError(f"timeout must be seconds, from 0 up, not {timeout!r}")
         deadline = time.monotonic() + timeout
-        while not all(event.poll() for event in self._events):
+        while not self.is_completed():
             if time.monotonic() >= deadline:
                 raise CommTimeoutError(
                     f"rank {self._world.rank} waited {timeout:g} s for {self._describe()}"

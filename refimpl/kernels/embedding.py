@@ -31,7 +31,7 @@ class Ids(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """Rows of ``width`` adjacent elements."""
+    """Rows of ``width`` adjacent words. Only bits are moved, so a word may be several elements."""
 
     out: Rows
     table: Rows

@@ -1,5 +1,7 @@
 """Copies between any two layouts, on the device."""
 
+import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,11 @@ from refimpl.kernels.launch import for_each_row
 from refimpl.kernels.primitives import load_float, load_int, store, store_int
 from refimpl.kernels.rows import NO_ROWS, Rows, as_rows, column_step, row_address
 from refimpl.kernels.template import SIZE, Variant, device_function
+
+#: A kernel numbers its rows in 32 bits, so a copy of more elements than this goes in halves.
+MAX_ELEMENTS = 2**32 - 1
+#: The types in which bits are moved, by their size.
+WORDS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
 class Copy(NamedTuple):
@@ -46,25 +53,32 @@ def copy_into(dst: Tensor, src: Tensor) -> None:
     """Enqueue ``dst[...] = src``. They have one shape, and one type unless both are floats."""
     if dst.size == 0:
         return
+    if dst.size > MAX_ELEMENTS:
+        axis = dst.shape.index(length := max(dst.shape))
+        for half in (slice(length // 2), slice(length // 2, None)):
+            part = (*[slice(None)] * axis, half)
+            copy_into(dst[part], src[part])
+        return
     dst_size, src_size = dst.dtype.itemsize, src.dtype.itemsize
     axes = [
         (n, a * dst_size, b * src_size) for n, a, b in collapse(dst.shape, dst.strides, src.strides)
     ]
-    *outer, runs, rows, columns = [(1, 0, 0)] * (3 - len(axes)) + axes
+    *leading, columns = [(1, 0, 0)] * (3 - len(axes)) + axes
+    # A kernel walks three axes. Any others take a launch for each index, so they are the shortest.
+    *outer, runs, rows = leading if len(leading) == 2 else sorted(leading)
     if dst.dtype == src.dtype:
         dense = columns[1:] == (dst_size, dst_size)
-        if dense:  # Move the widest words that divide every address and step.
-            steps = [step for axis in (*outer, runs, rows) for step in axis[1:]]
-            word = int(np.gcd.reduce([8, columns[0] * dst_size, dst.address, src.address, *steps]))
+        if dense:
+            steps = [step for axis in leading for step in axis[1:]]
+            word = widest_word(columns[0] * dst_size, dst.address, src.address, *steps)
             columns, dst_size = (columns[0] * dst_size // word, word, word), word
         function, kind = copy, 0
-        variant = Variant(np.dtype(f"i{dst_size}"), strided=not dense)
+        variant = Variant(WORDS[dst_size], strided=not dense)
     else:
         function, kind = convert, dtypes.FLOATS.index(src.dtype)
         variant = Variant(dst.dtype, strided=True)
 
-    # A kernel walks three axes. The rare ones beyond those take a launch for each index.
-    for index in np.ndindex(*(axis[0] for axis in outer)):
+    for index in itertools.product(*(range(axis[0]) for axis in outer)):
         dst_rows, src_rows = (
             Rows(
                 tensor.address + sum(i * axis[side] for i, axis in zip(index, outer, strict=True)),
@@ -77,6 +91,11 @@ def copy_into(dst: Tensor, src: Tensor) -> None:
         )
         job = Copy(dst_rows, src_rows, columns[0], kind)
         for_each_row(function, variant, (runs[0] * rows[0], columns[0]), job, (src,), (dst,))
+
+
+def widest_word(*byte_counts: int) -> int:
+    """Return the bytes in the widest word that divides all these addresses, steps and lengths."""
+    return math.gcd(8, *byte_counts)
 
 
 def copy_of(x: Tensor, dtype: dtypes.DType | None = None) -> Tensor:

@@ -19,6 +19,17 @@ def operands(group: GroupLike, **tensors: Tensor) -> Link:
     return ring
 
 
+def check_out(x: Tensor, out: Tensor | None) -> None:
+    """Check that an ``out``, if one is given, can take a result like ``x``."""
+    if out is not None:
+        checks.same_shape(checks.target("out", out, x.device, x), x)
+
+
+def empty_like(x: Tensor) -> Tensor:
+    """Allocate a contiguous tensor with the shape and type of ``x``."""
+    return x.device.empty(x.shape, x.dtype)
+
+
 def axis_of(name: str, x: Tensor, axis: int) -> int:
     """Check an axis of ``x``, and count it from the front."""
     if not x.shape:

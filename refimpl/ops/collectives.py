@@ -8,8 +8,8 @@ against the calc stream: see ``streams.py``.
 from refimpl.comm import calls, checks, transfers
 from refimpl.device import Tensor
 from refimpl.kernels.movement import contiguous
-from refimpl.ops.blocks import block_shape, joined_shape, operands
-from refimpl.ops.ring import GroupLike, Link, resolve
+from refimpl.ops.blocks import block_shape, check_out, empty_like, joined_shape, operands
+from refimpl.ops.ring import GroupLike, resolve
 
 
 def all_reduce(
@@ -23,8 +23,9 @@ def all_reduce(
     """Reduce ``x`` over the ranks, elementwise. ``out=x`` does it in place."""
     ring = operands(group, x=x)
     checks.reduction(op, x)
+    check_out(x, out)
     with ring.on_stream(use_calc_stream):
-        out = like(ring, x, out)
+        out = out or empty_like(x)
         ring.all_reduce(out, contiguous(x), op)
     return out
 
@@ -42,9 +43,10 @@ def reduce(
     ring = operands(group, x=x)
     checks.reduction(op, x)
     is_root = checks.rank("root", root, ring.size) == ring.rank
+    check_out(x, out)
     with ring.on_stream(use_calc_stream):
-        if is_root or out is not None:
-            out = like(ring, x, out)
+        if is_root:
+            out = out or empty_like(x)
         ring.run(calls.reduce(ring.members, out, contiguous(x), op, root))
     return out
 
@@ -60,8 +62,9 @@ def c_broadcast(
     """Return the root's ``x``. On other ranks ``x`` gives only the shape and type."""
     ring = operands(group, x=x)
     is_root = checks.rank("root", root, ring.size) == ring.rank
+    check_out(x, out)
     with ring.on_stream(use_calc_stream):
-        out = like(ring, x, out)
+        out = out or empty_like(x)
         ring.run(calls.broadcast(ring.members, out, contiguous(x) if is_root else None, root))
     return out
 
@@ -112,7 +115,7 @@ def alltoall(x: Tensor, group: GroupLike, *, use_calc_stream: bool = True) -> Te
     ring = operands(group, x=x)
     block_shape("x", x, 0, ring.size)
     with ring.on_stream(use_calc_stream):
-        out = ring.device.empty(x.shape, x.dtype)
+        out = empty_like(x)
         ring.run(transfers.all_to_all(ring.members, out, contiguous(x)))
     return out
 
@@ -143,11 +146,3 @@ def c_reducescatter_grad(
 def alltoall_grad(upstream: Tensor, group: GroupLike, *, use_calc_stream: bool = True) -> Tensor:
     """Send each block back to where it came from: another all-to-all."""
     return alltoall(upstream, group, use_calc_stream=use_calc_stream)
-
-
-def like(ring: Link, x: Tensor, out: Tensor | None) -> Tensor:
-    """Allocate a result with the shape and type of ``x``, or check the one that was given."""
-    if out is None:
-        return ring.device.empty(x.shape, x.dtype)
-    checks.same_shape(checks.target("out", out, ring.device, x), x)
-    return out

@@ -1,7 +1,5 @@
 """The vocabulary-parallel embedding: each rank holds some rows of the table."""
 
-import numpy as np
-
 from refimpl import dtypes
 from refimpl.comm import checks
 from refimpl.device import Tensor
@@ -9,7 +7,7 @@ from refimpl.errors import InvalidArgumentError
 from refimpl.kernels import embedding as kernels
 from refimpl.kernels.grid import ceil_div
 from refimpl.kernels.launch import for_each_row, runs_cuda_kernels
-from refimpl.kernels.movement import adjacent_rows, rows_of
+from refimpl.kernels.movement import WORDS, adjacent_rows, rows_of, widest_word
 from refimpl.kernels.template import Variant
 from refimpl.ops.blocks import operands
 from refimpl.ops.ring import GroupLike, Link
@@ -47,9 +45,11 @@ def c_embedding(
         out = ring.device.empty((*ids.shape, width), table.dtype)
         ids, described = _describe(ids, *bounds)
         table, source = adjacent_rows(table)
-        job = kernels.Lookup(rows_of(out)[1], source, width, described)
-        bits = Variant(np.dtype(f"i{table.dtype.itemsize}"))
-        for_each_row(kernels.look_up, bits, (ids.size, width), job, (table, ids), (out,))
+        row_bytes = width * table.dtype.itemsize
+        word = widest_word(row_bytes, source.address, source.row_step, out.address)
+        job = kernels.Lookup(rows_of(out)[1], source, row_bytes // word, described)
+        shape = (ids.size, job.width)
+        for_each_row(kernels.look_up, Variant(WORDS[word]), shape, job, (table, ids), (out,))
     return out
 
 

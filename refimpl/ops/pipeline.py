@@ -14,8 +14,7 @@ from refimpl.device import Tensor
 from refimpl.device.layout import Shape
 from refimpl.errors import CommMismatchError, InvalidArgumentError
 from refimpl.kernels.movement import contiguous
-from refimpl.ops.blocks import operands
-from refimpl.ops.collectives import like
+from refimpl.ops.blocks import check_out, empty_like, operands
 from refimpl.ops.ring import GroupLike, Link, resolve
 
 _MAX_AXES = 64
@@ -93,8 +92,9 @@ def partial_allgather(
     """Return a tensor like ``x`` whose flat chunk i is rank i's. ``out=x`` does it in place."""
     ring = operands(group, x=x)
     offset, numel = _chunk("x", x, ring.size, ring.rank)
+    check_out(x, out)
     with ring.on_stream(use_calc_stream):
-        out = like(ring, x, out)
+        out = out or empty_like(x)
         ring.run(calls.all_gather(ring.members, out, contiguous(x), offset, numel))
     return out
 

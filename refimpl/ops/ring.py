@@ -4,7 +4,7 @@ Lazy creation happens here, so no operator can be the first one called and find 
 """
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -44,9 +44,11 @@ class Link:
         return self._manager.for_operators(self.members.key, self.members.ranks)
 
     def on_stream(self, use_calc_stream: bool) -> AbstractContextManager[None]:
-        """Choose where a ``with`` block's allocations, kernels and calls go: all to one stream."""
-        stream = self.device.calc_stream if use_calc_stream else self.context().stream
-        return self.device.use_stream(stream)
+        """Choose where a ``with`` block's allocations, kernels and calls go: all to one stream.
+
+        The comm stream comes with a connection, which waits for peers. So check arguments first.
+        """
+        return nullcontext() if use_calc_stream else self.device.use_stream(self.context().stream)
 
     def run(self, call: Call) -> None:
         """Enqueue a checked call."""

@@ -6,7 +6,7 @@ same loss from it, and each holds its whole gradient.
 
 from refimpl.device import Tensor
 from refimpl.kernels.movement import copy_of
-from refimpl.ops.blocks import gather_along, operands, slice_along
+from refimpl.ops.blocks import axis_of, block_shape, gather_along, operands, slice_along
 from refimpl.ops.collectives import all_reduce
 from refimpl.ops.ring import GroupLike
 
@@ -14,6 +14,7 @@ from refimpl.ops.ring import GroupLike
 def c_concat(x: Tensor, group: GroupLike, *, use_calc_stream: bool = True) -> Tensor:
     """Join every rank's ``x`` along the last axis, in rank order."""
     ring = operands(group, x=x)
+    axis_of("x", x, -1)
     with ring.on_stream(use_calc_stream):
         return gather_along(ring, "x", x, -1)
 
@@ -21,6 +22,7 @@ def c_concat(x: Tensor, group: GroupLike, *, use_calc_stream: bool = True) -> Te
 def c_split(x: Tensor, group: GroupLike, *, use_calc_stream: bool = True) -> Tensor:
     """Return a copy of block r of the last axis of ``x``, with no communication."""
     ring = operands(group, x=x)
+    block_shape("x", x, -1, ring.size)
     with ring.on_stream(use_calc_stream):
         return slice_along(ring, "x", x, -1)
 

@@ -69,7 +69,7 @@ class Executor:
         return [values[name] for name in wanted]
 
     def _stream(self, step: Step) -> Stream:
-        # Rings are found, and connected, before the first operator is enqueued.
+        # An unknown ring is refused here, before the first operator is enqueued.
         if step.operation and step.operation.ring is not None:
             ring = resolve(step.operation.ring)
             if step.stream.kind == "comm":
