@@ -3,9 +3,10 @@
 Importing it loads neither Numba nor CUDA; each is loaded when it is first needed.
 """
 
-from refimpl import ops
+from refimpl import debug, ops
 from refimpl.comm import ProcessGroup, Task
-from refimpl.device import Tensor, open_device
+from refimpl.debug.session import open_device
+from refimpl.device import Tensor
 from refimpl.errors import (
     BackendUnavailableError,
     CommMismatchError,
@@ -31,6 +32,7 @@ __all__ = [
     "RefimplError",
     "Task",
     "Tensor",
+    "debug",
     "open_device",
     "ops",
     "shard_range",

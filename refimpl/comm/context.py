@@ -6,19 +6,27 @@ and deadlines are written once, here and in the process group.
 
 from __future__ import annotations
 
+import bisect
 import threading
+import time
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar
 
-from refimpl.comm.calls import Call
+from refimpl.comm.calls import Call, Signature
 from refimpl.device import DeviceContext, Event, Stream, Tensor
-from refimpl.errors import CommTimeoutError, InvalidArgumentError
+from refimpl.errors import CommTimeoutError, InvalidArgumentError, PeerFailedError, RefimplError
 
 if TYPE_CHECKING:
     from refimpl.comm.world import World
+
+#: How many calls on a GPU are remembered before the finished ones are dropped.
+_MAX_PENDING = 256
+#: How long a vendor's error waits for the news of which rank caused it.
+_BLAME_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,19 +43,20 @@ class Members:
     device: DeviceContext
 
 
-class Pending(NamedTuple):
-    """A call that was handed to a GPU, and may not have finished."""
-
-    name: str
-    sequence: int
-    done: Event
-
-
 class CommObserver:
     """Add an instance to ``world.observers`` to hear of each call before it is enqueued."""
 
     def submitting(self, context: CommContext, calls: Sequence[Call], stream: Stream) -> None:
         """``calls`` are about to be enqueued together, with number ``context.sequence + 1``."""
+
+    def submitted(self, context: CommContext, done: Event) -> None:
+        """The calls were enqueued, and ``done`` follows them."""
+
+    def connecting(self, members: Members) -> None:
+        """This rank is about to wait for ``members``, to make a comm context."""
+
+    def connected(self, members: Members) -> None:
+        """That wait is over, well or badly."""
 
     def waited_in_batch(self, name: str) -> None:
         """A task was waited for inside its own batch, before its call was enqueued."""
@@ -67,6 +76,8 @@ class CommContext(ABC):
 
     #: The back end's name.
     backend: ClassVar[str]
+    #: Whether :meth:`connect` and :meth:`disconnect` may wait for peers. They then get a deadline.
+    connect_blocks: ClassVar[bool] = False
 
     def __init__(self, world: World, members: Members, unique_id: bytes) -> None:
         # All of these are set before anything connects, so no context is ever half made.
@@ -78,12 +89,18 @@ class CommContext(ABC):
         self._comm_event = self.device.new_event()
         #: How many calls or batches have been enqueued. Matching calls have equal numbers.
         self.sequence = 0
+        #: The collectives under ``""``, and the sends and recvs under names like ``"send 1"``.
+        self.calls_made: defaultdict[str, int] = defaultdict(int)
         self.closed = False
+        self._on_gpu = self.device.kind == "cuda"
         self._last_done: Event | None = None
-        self._pending: deque[Pending] = deque()
+        # The calls handed to a GPU that may not have finished: name, number and closing event.
+        self._pending: list[tuple[str, int, Event]] = []
         self._pending_lock = threading.Lock()
         self._in_vendor = threading.Lock()
-        self.connect(unique_id)
+        # The call that the host is making in the vendor's library. A first call may wait there.
+        self._entering: str | None = None
+        self._with_deadline("connect", lambda: self.connect(unique_id))
 
     # Ordering
 
@@ -98,98 +115,139 @@ class CommContext(ABC):
     def submit(self, calls: Sequence[Call], stream: Stream) -> Event:
         """Enqueue a call, or several as one batch, adding no ordering. Return when it is done."""
         if self.closed:
+            self.device.check_usable()  # If it was aborted, say why.
             raise InvalidArgumentError(f"the comm context of ring {self.members.key} is closed")
         for observer in self.world.observers:
             observer.submitting(self, calls, stream)
-        if len(calls) == 1:
-            name, reads, writes = calls[0].signature.name, calls[0].reads, calls[0].writes
+        call = calls[0] if len(calls) == 1 else _as_one(calls)
+        for each in calls:
+            name = each.signature.name
+            if name not in ("send", "recv"):
+                self.calls_made[""] += 1
+            elif each.signature.numel:
+                self.calls_made[f"{name} {each.signature.rank}"] += 1
+        name, sequence = call.signature.name, self.sequence + 1
+        if self._on_gpu:
+            work = partial(self._run_on_gpu, call, stream)
         else:
-            name = " + ".join(dict.fromkeys(call.signature.name for call in calls))
-            reads = [tensor for call in calls for tensor in call.reads]
-            writes = [tensor for call in calls for tensor in call.writes]
-        on_gpu = self.device.kind == "cuda"
-        work = self._gpu_work(calls, stream) if on_gpu else self._cpu_work(name, calls, stream)
-        stream.enqueue(name, work, reads, writes)
-        self.sequence += 1
-        done = self._last_done = stream.record()
-        if on_gpu and not stream.is_capturing():
-            self._pending.append(Pending(name, self.sequence, done))
-            if len(self._pending) > 64:
+            work = partial(self._run_on_cpu, call, stream, sequence, self._last_done)
+        done = self._last_done = stream.enqueue_marked(name, work, call.reads, call.writes)
+        self.sequence = sequence
+        if self._on_gpu and not stream.is_capturing():
+            self._pending.append((name, sequence, done))
+            if sequence % _MAX_PENDING == 0:
                 self.oldest_pending()
+        for observer in self.world.observers:
+            observer.submitted(self, done)
         return done
 
-    def _cpu_work(self, name: str, calls: Sequence[Call], stream: Stream) -> Callable[[], None]:
-        previous, sequence = self._last_done, self.sequence + 1
+    def _run_on_cpu(self, call: Call, stream: Stream, sequence: int, after: Event | None) -> None:
+        # Ranks match calls by the order in which their hosts made them, on whatever stream.
+        if after is not None:
+            after.block()
+        if self.device.failure is None:
+            try:
+                call.run(self, stream)
+            except CommTimeoutError as error:
+                if error is self.device.failure:
+                    raise
+                raise self.timeout_error(call.signature.name, sequence, str(error)) from None
 
-        def work() -> None:
-            # Ranks match calls by the order in which their hosts made them, on whatever stream.
-            if previous is not None:
-                previous.block()
-            if self.device.failure is None:
-                try:
-                    self._run(calls, stream)
-                except CommTimeoutError as error:
-                    raise self.timeout_error(name, sequence, f": {error}") from None
-
-        return work
-
-    def _gpu_work(self, calls: Sequence[Call], stream: Stream) -> Callable[[], None]:
-        def work() -> None:
-            with self._in_vendor:
-                self.device.check_usable()  # An aborted communicator must not be touched.
-                self._run(calls, stream)
-
-        return work
-
-    def _run(self, calls: Sequence[Call], stream: Stream) -> None:
-        if len(calls) == 1:
-            calls[0].run(self, stream)
-            return
-        self.group_start()
-        for call in calls:
-            call.run(self, stream)
-        self.group_end()
+    def _run_on_gpu(self, call: Call, stream: Stream) -> None:
+        with self._in_vendor:
+            if self.device.failure is not None:  # An aborted communicator must not be touched.
+                raise self.device.failure
+            self._entering = call.signature.name
+            try:
+                call.run(self, stream)
+            finally:
+                self._entering = None
 
     # Deadlines and the end
 
-    def oldest_pending(self) -> Pending | None:
-        """Return the first call that the GPU has not finished."""
+    def oldest_pending(self) -> tuple[str, int] | None:
+        """Name and number the first call that is unfinished on the GPU, or on the host."""
+        if self.closed:
+            return None
         with self._pending_lock:
-            while self._pending and self._pending[0].done.poll():
-                self._pending.popleft()
-            return self._pending[0] if self._pending else None
+            # A communicator's calls finish in order, so a few questions find the first unfinished.
+            pending = self._pending
+            del pending[: bisect.bisect_left(pending, True, key=lambda call: not call[2].poll())]
+            if pending:
+                return pending[0][:2]
+        name = self._entering
+        return None if name is None else (name, self.sequence + 1)
+
+    def awaits(self, peer: int, made: Mapping[str, int]) -> bool:
+        """Tell whether a call here needs more of ``peer`` than the :attr:`calls_made` it had."""
+        partners = {
+            "": "",
+            f"send {peer}": f"recv {self.rank}",
+            f"recv {peer}": f"send {self.rank}",
+        }
+        count = self.calls_made.get
+        return any(count(ours, 0) > made.get(its, 0) for ours, its in partners.items())
 
     def timeout_error(self, name: str, sequence: int, detail: str = "") -> CommTimeoutError:
         """Describe a call that passed its deadline."""
+        if not detail and self.size == 2:
+            detail = f"rank {self.members.ranks[1 - self.rank]} did not answer"
         return CommTimeoutError(
             f"rank {self.world.rank} waited {self.world.timeout:g} s for {name} "
-            f"(sequence number {sequence} on ring {self.members.key}){detail}"
+            f"(sequence number {sequence} on ring {self.members.key}){detail and ': '}{detail}"
         )
+
+    def vendor_error(self, problem: str, remote: bool) -> BaseException:
+        """Fail the device after an error in the vendor's library, and return what to raise.
+
+        A library that has lost a peer cannot say which rank it was, but the news soon will.
+        """
+        deadline = time.monotonic() + _BLAME_SECONDS
+        while remote and self.device.failure is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        where = f"{self.backend} failed on rank {self.world.rank}, ring {self.members.key}"
+        error = (PeerFailedError if remote else RefimplError)(f"{where}: {problem}")
+        self.device.fail(error)
+        return self.device.failure or error
+
+    def poll_error(self) -> str | None:
+        """Ask for :meth:`async_error`, unless the communicator is in use or has gone."""
+        if not self._in_vendor.acquire(blocking=False):
+            return None
+        try:
+            return None if self.closed else self.async_error()
+        finally:
+            self._in_vendor.release()
 
     def close(self) -> None:
         """Let enqueued calls finish, or abort them if the device has failed, and disconnect."""
-        if self.closed:
-            return
-        if self._last_done is not None and self.device.failure is None:
-            self._last_done.block()
+        if not self.closed and self._last_done is not None and self.device.failure is None:
+            self._last_done.settle()
         if self.device.failure is not None:
-            self.abort()
-        elif not self.closed:
-            self.closed = True
-            self.disconnect(abort=False)
+            self.world.fail(self.device.failure)
+        elif self._claim_closing():
+            self._with_deadline("disconnect", lambda: self.disconnect(abort=False))
         self.stream.close()
 
     def abort(self) -> None:
         """Break off the calls in flight, so that the streams drain. Safe on any thread."""
+        if self._claim_closing():
+            self.disconnect(abort=True)
+
+    def _claim_closing(self) -> bool:
         # Wait for a vendor call to return, but not for one that is stuck on a dead peer.
         locked = self._in_vendor.acquire(timeout=0.5)
-        try:
-            if not self.closed:
-                self.closed = True
-                self.disconnect(abort=True)
-        finally:
-            if locked:
-                self._in_vendor.release()
+        with self._pending_lock:
+            was_closed, self.closed = self.closed, True
+        if locked:
+            self._in_vendor.release()
+        return not was_closed
+
+    def _with_deadline(self, verb: str, call: Callable[[], None]) -> None:
+        if self.connect_blocks:
+            self.world.within_deadline(call, f"{self.backend} to {verb} ring {self.members.key}")
+        else:
+            call()
 
     def async_error(self) -> str | None:
         """Return any error that the vendor's library has found since its calls returned."""
@@ -245,3 +303,20 @@ class CommContext(ABC):
     @abstractmethod
     def group_end(self) -> None:
         """End a group. The outermost one lets its work proceed."""
+
+
+def _as_one(calls: Sequence[Call]) -> Call:
+    """Make one call of a batch, whose calls all proceed together."""
+
+    def run(comm: CommContext, stream: Stream) -> None:
+        comm.group_start()
+        for call in calls:
+            call.run(comm, stream)
+        comm.group_end()
+
+    return Call(
+        Signature(" + ".join(dict.fromkeys(call.signature.name for call in calls))),
+        [tensor for call in calls for tensor in call.reads],
+        [tensor for call in calls for tensor in call.writes],
+        run,
+    )

@@ -1,17 +1,20 @@
-"""Deadlines for collectives on a GPU.
+"""Deadlines for waits that a vendor's library would never give up.
 
 A collective's kernel spins until its peers come, however long that takes, and a host that waits
-for the stream is stuck with it. This thread notices, and aborts the communicators so that the
-streams drain and the host's wait can raise.
+for the stream is stuck with it. The watchdog notices, and aborts the communicators so that the
+streams drain and the host's wait can raise. A call that cannot be aborted, such as connecting, runs
+on a thread of its own, which the rank can walk away from.
 """
 
 from __future__ import annotations
 
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, TypeVar
 
-from refimpl.errors import PeerFailedError, RefimplError
+from refimpl.errors import RefimplError
 
 if TYPE_CHECKING:
     from refimpl.comm.context import CommContext
@@ -19,9 +22,25 @@ if TYPE_CHECKING:
 
 _PERIOD_SECONDS = 0.1
 
+Result = TypeVar("Result")
+
+
+def in_background(call: Callable[[], Result], name: str) -> Future[Result]:
+    """Start ``call`` on a thread that, unlike an executor's, cannot keep the process alive."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=f"refimpl {name}", daemon=True).start()
+    return future
+
 
 class Watchdog:
-    """Watches the comm contexts of one rank until :meth:`stop`."""
+    """Watches the comm contexts of one rank on a GPU until :meth:`stop`."""
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -39,27 +58,30 @@ class Watchdog:
     def _watch(self) -> None:
         from refimpl.device.driver import cu
 
+        world = self._world
+        world.device.make_current()
         # Otherwise asking about an event here would break a graph capture on another thread.
         cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             while not self._stopping.wait(_PERIOD_SECONDS):
-                for context in list(self._world.contexts):
+                if world.device.failure is not None:
+                    world.fail(world.device.failure)
+                    return
+                for context in list(world.contexts):
                     self._check(context)
         except RefimplError as error:
-            self._world.fail(error)
+            world.fail(error)
 
     def _check(self, context: CommContext) -> None:
-        head = None if context.closed else context.oldest_pending()
+        head = context.oldest_pending()
         if head is None:
             self._heads.pop(context, None)
             return
-        if problem := context.async_error():
-            raise PeerFailedError(
-                f"{head.name} (sequence number {head.sequence} on ring {context.members.key}) "
-                f"failed on rank {self._world.rank}: {problem}"
-            )
-        sequence, since = self._heads.get(context, (0, 0.0))
-        if sequence != head.sequence:
-            self._heads[context] = head.sequence, time.monotonic()
+        name, sequence = head
+        if problem := context.poll_error():
+            raise context.vendor_error(f"{name}: {problem}", remote=True)
+        watched, since = self._heads.get(context, (0, 0.0))
+        if watched != sequence:
+            self._heads[context] = sequence, time.monotonic()
         elif time.monotonic() - since > self._world.timeout:
-            raise context.timeout_error(head.name, head.sequence)
+            raise context.timeout_error(name, sequence)

@@ -6,20 +6,25 @@ each rank has a ``World``, and :func:`current_world` finds the calling rank's.
 
 from __future__ import annotations
 
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 from refimpl.comm.context import CommContext, CommObserver, Members
 from refimpl.comm.manager import CommContextManager
 from refimpl.comm.store import DEFAULT_TIMEOUT, Store
-from refimpl.comm.watchdog import Watchdog
+from refimpl.comm.watchdog import Watchdog, in_background
 from refimpl.device import DeviceContext
-from refimpl.errors import CommTimeoutError, InvalidArgumentError
+from refimpl.errors import CommTimeoutError, InvalidArgumentError, PeerFailedError
 
 #: Seconds for which a wait sleeps before it looks whether this rank has failed.
 POLL_SECONDS = 0.05
+#: A vendor's library gets at least this long to set itself up, once all its ranks are there.
+SET_UP_SECONDS = 60.0
+_ABORT_SECONDS = 5.0
 
 _current: ContextVar[World] = ContextVar("refimpl world")
 
@@ -46,6 +51,12 @@ class World:
         self.observers: list[CommObserver] = []
         #: Every open comm context, whoever keeps it.
         self.contexts: list[CommContext] = []
+        #: The ``calls_made`` of every comm context that this rank has had, by a name all agree on.
+        self.calls_made: dict[str, Mapping[str, int]] = {}
+        #: The ranks that have left in good order, each with its last :attr:`calls_made`.
+        self.departed: dict[int, Mapping[str, Mapping[str, int]]] = {}
+        self._names: dict[CommContext, str] = {}
+        self._failing = threading.RLock()
         # A CPU call keeps its own deadline while it blocks. A GPU call has returned by then.
         self._watchdog = Watchdog(self) if device.kind == "cuda" else None
 
@@ -66,43 +77,111 @@ class World:
     def connect(self, members: Members, store_key: str) -> CommContext:
         """Make a comm context. Its rank 0 publishes a unique id, and the others wait for that."""
         self.device.check_usable()
-        key = f"unique id/{store_key}/from {members.ranks[0]}"
-        if members.rank == 0:
-            self.store.set(key, self.context_type.new_unique_id())
-        unique_id = self.wait_for(key, f"rank {members.ranks[0]} to create ring {members.key}")
-        context = self.context_type(self, members, unique_id)
+        first = members.ranks[0]
+        name = f"{store_key}/from {first}"
+        for observer in self.observers:
+            observer.connecting(members)
+        try:
+            if members.rank == 0:
+                self.store.set(f"unique id/{name}", self.context_type.new_unique_id())
+            what = f"rank {first} to create ring {members.key}"
+            unique_id = self.wait_for(f"unique id/{name}", what, [first])
+            if self.context_type.connect_blocks:
+                # The vendor's library would wait for ever, and could not say for whom.
+                self.meet(f"connect/{name}", members.ranks, f"join ring {members.key}")
+            context = self.context_type(self, members, unique_id)
+        finally:
+            for observer in self.observers:
+                observer.connected(members)
+        self.calls_made[name], self._names[context] = context.calls_made, name
         self.contexts.append(context)
         return context
 
     def disconnect(self, context: CommContext) -> None:
         """Close a comm context that :meth:`connect` made."""
-        context.close()
-        self.contexts.remove(context)
+        try:
+            context.close()
+        finally:
+            self.contexts.remove(context)
+            del self._names[context]
 
-    def wait_for(self, key: str, what: str) -> bytes:
-        """Wait for a key of the store until the deadline, or until this rank fails."""
+    def disconnect_all(self) -> None:
+        """Close every comm context, even if closing one of them raises."""
+        with ExitStack() as steps:
+            # Leaving a communicator can wait for its peers, so all ranks leave in the same order.
+            for context in sorted(self.contexts, key=self._names.__getitem__):
+                steps.callback(self.disconnect, context)
+
+    def wait_for(self, key: str, what: str, ranks: Sequence[int] = ()) -> bytes:
+        """Wait for a key of the store, until the deadline, a failure, or one of ``ranks`` leaves."""
         deadline = time.monotonic() + self.timeout
-        while (value := self.store.fetch(key, POLL_SECONDS)) is None:
+        while True:
+            gone = [rank for rank in ranks if rank in self.departed]  # It may set the key, then go.
+            if (value := self.store.fetch(key, POLL_SECONDS)) is not None:
+                return value
             self.device.check_usable()
+            if gone:
+                raise self._left_early(gone[0], what)
             if time.monotonic() > deadline:
                 raise CommTimeoutError(f"rank {self.rank} waited {self.timeout:g} s for {what}")
-        return value
+
+    def meet(self, key: str, ranks: Sequence[int], purpose: str) -> None:
+        """Wait until all of ``ranks`` have come to ``key`` in the store, or say which have not."""
+        self.store.set(f"{key}/{self.rank}", b"")
+        if self.store.add(key, 1) == len(ranks):
+            self.store.set(f"{key}/all", b"")
+        try:
+            self.wait_for(f"{key}/all", f"all ranks to {purpose}", ranks)
+        except CommTimeoutError as error:
+            self.device.check_usable()
+            absent = [rank for rank in ranks if not self.store.check(f"{key}/{rank}")]
+            raise CommTimeoutError(f"{error}: {name_ranks(absent)} did not come") from None
+
+    def within_deadline(self, call: Callable[[], None], what: str) -> None:
+        """Make a vendor's blocking call, but give it up if it takes too long or this rank fails."""
+        seconds = max(self.timeout, SET_UP_SECONDS)
+        deadline = time.monotonic() + seconds
+        future = in_background(call, what)
+        while not futures.wait([future], POLL_SECONDS).done:
+            if time.monotonic() > deadline:
+                self.fail(CommTimeoutError(f"rank {self.rank} waited {seconds:g} s for {what}"))
+            if self.device.failure is not None:
+                raise self.device.failure
+        future.result()
+
+    def check_departed(self) -> None:
+        """Fail if this rank has made a call that a rank which has left will never match."""
+        for rank, made in list(self.departed.items()):
+            for context, name in list(self._names.items()):
+                ranks = context.members.ranks
+                is_peer = rank != self.rank and rank in ranks
+                if is_peer and context.awaits(ranks.index(rank), made.get(name, {})):
+                    self.fail(self._left_early(rank, f"it on ring {context.members.key}"))
 
     def fail(self, error: BaseException) -> None:
         """Give up: abort all communication, and make every later wait raise ``error``."""
         self.device.fail(error)
-        for context in list(self.contexts):
-            context.abort()
+        with self._failing:  # A second caller must not go on to exit in the middle of an abort.
+            contexts = [context for context in list(self.contexts) if not context.closed]
+            if self._watchdog:
+                # An abort waits for the GPU, which another communicator's kernel may be holding.
+                aborts = [in_background(context.abort, "abort") for context in contexts]
+                futures.wait(aborts, _ABORT_SECONDS)
+            else:
+                for context in contexts:
+                    context.abort()
 
     def close(self) -> None:
         """Disconnect, and stop this rank's threads."""
-        # Leaving a communicator can wait for its peers, so all ranks leave in the same order.
-        for context in sorted(self.contexts, key=lambda context: context.members.key):
-            self.disconnect(context)
-        if self._watchdog:
-            self._watchdog.stop()
-        self.device.close()
-        self.store.close()
+        with ExitStack() as steps:  # They run from last to first, whichever of them raise.
+            steps.callback(self.store.close)
+            steps.callback(self.device.close)
+            if self._watchdog:
+                steps.callback(self._watchdog.stop)
+            steps.callback(self.disconnect_all)
+
+    def _left_early(self, rank: int, what: str) -> PeerFailedError:
+        return PeerFailedError(f"rank {rank} left while rank {self.rank} was waiting for {what}")
 
     @contextmanager
     def as_current(self) -> Iterator[None]:
@@ -112,6 +191,12 @@ class World:
             yield
         finally:
             _current.reset(token)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """List ranks for an error message, the first few of them if there are many."""
+    listed = ", ".join(f"rank {rank}" for rank in ranks[:8]) or "a rank"
+    return listed + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
 
 
 def current_world() -> World:

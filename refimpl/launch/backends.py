@@ -1,22 +1,42 @@
-"""Which back ends can run here, and how a rank of each gets its device."""
+"""Which back ends can run here, and what a process needs to be a rank of each."""
 
+import functools
 import importlib.util
 import os
+import subprocess
+import sys
 
 from refimpl.comm.context import CommContext
 from refimpl.device import DeviceContext, open_device
 from refimpl.errors import BackendUnavailableError, InvalidArgumentError
+from refimpl.local import LocalCommContext
 
-NAMES = ("local", "nccl")
+NAMES = ("local", "nccl", "mpi", "flagcx")
+ON_GPU = ("nccl", "flagcx")
+
 _GPU_EXTRA = "install refimpl's cu13 extra (cu12 for a CUDA 12 driver)"
+_MPI_EXTRA = "install refimpl's mpi extra, which brings mpi4py and MPICH"
+_ASK_MPI = (
+    "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
+    "print(MPI.get_vendor()[0])"
+)
 
 
-def choose(backend: str) -> str:
-    """Resolve ``"auto"``. A back end that is named is returned only if it can run."""
+def choose(backend: str, processes: bool = False) -> str:
+    """Resolve ``"auto"``. A back end that is named is returned only if it can run.
+
+    With ``processes``, a launcher has already made each rank a process, which rules out ``local``.
+    """
     if backend == "auto":
-        return "local" if why_unavailable("nccl") else "nccl"
+        if not why_unavailable("nccl"):
+            return "nccl"
+        backend = "mpi" if processes else "local"
     if backend not in NAMES:
         raise InvalidArgumentError(f"backend must be auto, {', '.join(NAMES)}; not {backend!r}")
+    if processes and backend == "local":
+        raise InvalidArgumentError(
+            "the ranks of 'local' are threads, so it cannot join processes; use 'mpi' on the CPU"
+        )
     if reason := why_unavailable(backend):
         raise BackendUnavailableError(f"back end {backend!r} cannot run: {reason}")
     return backend
@@ -24,28 +44,76 @@ def choose(backend: str) -> str:
 
 def why_unavailable(backend: str) -> str | None:
     """Return what keeps ``backend`` from running, with the cure, or ``None`` if nothing does."""
-    if backend == "local":
-        return None
-    from refimpl.device.driver import count_gpus
-
     try:
-        count_gpus()
+        if backend == "mpi":
+            mpi_vendor()
+        if backend == "flagcx":
+            from refimpl.flagcx import library
+
+            library.load()
+        if backend in ON_GPU:
+            from refimpl.device.driver import count_gpus
+
+            count_gpus()
     except BackendUnavailableError as error:
         return str(error)
-    if importlib.util.find_spec("nccl") is None:
+    if backend == "nccl" and importlib.util.find_spec("nccl") is None:
         return f"nccl4py is missing; {_GPU_EXTRA}"
     return None
 
 
-def open_gpu_rank(rank: int, size: int) -> tuple[DeviceContext, type[CommContext]]:
-    """Set up one of ``size`` NCCL ranks, all on this machine."""
-    from refimpl.device.driver import count_gpus
+@functools.cache
+def mpi_vendor() -> str:
+    """Name the library that mpi4py loads. A child asks, so that this process's MPI is untouched."""
+    if importlib.util.find_spec("mpi4py") is None:
+        raise BackendUnavailableError(f"mpi4py is missing; {_MPI_EXTRA}")
+    answer = subprocess.run(
+        [sys.executable, "-c", _ASK_MPI],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        capture_output=True,
+        text=True,
+    )
+    if answer.returncode:
+        raise BackendUnavailableError(
+            f"mpi4py cannot load an MPI library; {_MPI_EXTRA}, or set MPI4PY_LIBMPI to your site's"
+        )
+    return answer.stdout.strip()
 
-    gpus = count_gpus()
-    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    if size > gpus:
-        # NCCL refuses two ranks on one GPU, unless it believes that they are on different hosts.
-        os.environ.update(NCCL_HOSTID=f"refimpl-rank-{rank}", NCCL_IB_DISABLE="1")
-    from refimpl.nccl import NcclCommContext
 
-    return open_device(f"cuda:{rank % gpus}"), NcclCommContext
+def context_type(backend: str) -> type[CommContext]:
+    """Load a back end."""
+    if backend == "nccl":
+        from refimpl.nccl import NcclCommContext
+
+        return NcclCommContext
+    if backend == "flagcx":
+        from refimpl.flagcx import FlagcxCommContext
+
+        return FlagcxCommContext
+    if backend == "mpi":
+        from refimpl.mpi import MpiCommContext
+
+        return MpiCommContext
+    return LocalCommContext
+
+
+def open_rank_device(backend: str, local_rank: int) -> tuple[DeviceContext, str]:
+    """Open a rank's device, and return it with its GPU's UUID. A machine's GPUs are dealt in turn."""
+    if backend not in ON_GPU:
+        return open_device("cpu"), ""
+    from refimpl.device.driver import check, count_gpus, cu
+
+    index = local_rank % count_gpus()
+    uuid = check(cu.cuDeviceGetUuid(check(cu.cuDeviceGet(index))))
+    return open_device(f"cuda:{index}"), uuid.bytes.hex()
+
+
+def configure_gpu_network(rank: int, one_machine: bool, gpus_shared: bool) -> None:
+    """Set what NCCL and FlagCX read from the environment when they start."""
+    for library in ("NCCL", "FLAGCX"):
+        if one_machine:
+            os.environ[f"{library}_SOCKET_IFNAME"] = "lo"
+        if gpus_shared:
+            # They refuse two ranks on one GPU, unless they believe them to be on different hosts.
+            os.environ[f"{library}_HOSTID"] = f"refimpl-rank-{rank}"
+            os.environ[f"{library}_IB_DISABLE"] = "1"

@@ -1,12 +1,23 @@
-"""The life of one rank under ``spawn``, whether it is a thread or a process."""
+"""What every rank does, whether it is a thread or a process, and whoever started it."""
 
+import numbers
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
 
 from refimpl.comm import ProcessGroup
 from refimpl.comm.world import World
+from refimpl.debug.session import attach
+from refimpl.errors import InvalidArgumentError
+
+#: After a failure, how long the other ranks get to reach their next call, at which they stop.
+GRACE_SECONDS = 3.0
+#: Set while a child of ``spawn`` imports the modules that its function needs.
+loading_job = threading.Event()
+
+TracePath: TypeAlias = str | os.PathLike[str] | None
 
 
 class Job(NamedTuple):
@@ -18,24 +29,28 @@ class Job(NamedTuple):
     backend: str
     timeout: float
     debug: bool
-    trace: str | os.PathLike[str] | None
+    trace: TracePath
 
 
-def _observed(job: Job, world: World) -> AbstractContextManager[object]:
-    debug = job.debug or os.environ.get("REFIMPL_DEBUG", "0") not in ("", "0")
-    if not debug and job.trace is None:
-        return nullcontext()
-    from refimpl.debug import attach
+def checked_timeout(timeout: float) -> float:
+    """Return ``timeout`` if it is a positive number."""
+    if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
+        raise InvalidArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    return float(timeout)
 
-    return attach(world, debug=debug, trace=job.trace)
+
+@contextmanager
+def world_group(world: World, debug: bool, trace: TracePath) -> Iterator[ProcessGroup]:
+    """Give the group of all ranks. The end of the block waits for the work on its streams."""
+    with world.as_current(), attach(world, debug=debug, trace=trace):
+        yield ProcessGroup(world, eager_connect=True)
+        world.device.synchronize()
 
 
 def run_rank(job: Job, world: World) -> Any:
-    """Call the job's function, and wait for the work that it left on its streams."""
-    with world.as_current(), _observed(job, world):
-        result = job.fn(ProcessGroup(world, eager_connect=True), *job.args)
-        world.device.synchronize()
-        return result
+    """Call the job's function as the rank of ``world``."""
+    with world_group(world, job.debug, job.trace) as group:
+        return job.fn(group, *job.args)
 
 
 def name_rank(error: BaseException, rank: int) -> BaseException:

@@ -1,6 +1,6 @@
 """Run a function once per rank, on this machine."""
 
-import os
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ from refimpl.comm.store import DEFAULT_TIMEOUT
 from refimpl.errors import InvalidArgumentError
 from refimpl.launch import backends
 from refimpl.launch.processes import run_processes
-from refimpl.launch.rank import Job
+from refimpl.launch.rank import Job, TracePath, checked_timeout, loading_job
 from refimpl.launch.threads import run_threads
 
 MAX_RANKS = 256
@@ -24,16 +24,24 @@ def spawn(
     backend: str = "auto",
     timeout: float = DEFAULT_TIMEOUT,
     debug: bool = False,
-    trace: str | os.PathLike[str] | None = None,
+    trace: TracePath = None,
 ) -> list[Result]:
     """Call ``fn(group, *args)`` on each of ``nranks`` ranks, and return the results in rank order.
 
     If a rank raises, the others are stopped and its exception is raised here, naming the rank.
     ``timeout`` bounds each wait on a peer, in seconds.
     """
-    if not isinstance(nranks, int) or not 1 <= nranks <= MAX_RANKS:
+    if not callable(fn):
+        raise InvalidArgumentError(f"fn must be a function that takes the group, not {fn!r:.80}")
+    if not isinstance(nranks, numbers.Integral) or not 1 <= nranks <= MAX_RANKS:
         raise InvalidArgumentError(f"nranks must be from 1 to {MAX_RANKS}, not {nranks!r}")
-    if not timeout > 0:
-        raise InvalidArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    job = Job(fn, tuple(args), nranks, backends.choose(backend), timeout, debug, trace)
+    if not isinstance(args, tuple | list):
+        raise InvalidArgumentError(f"args must be a tuple, not a {type(args).__name__}; write (x,)")
+    timeout = checked_timeout(timeout)
+    if loading_job.is_set():
+        raise InvalidArgumentError(
+            "a module calls spawn when it is imported, and each rank imports it to find fn; "
+            "move that call into a function"
+        )
+    job = Job(fn, tuple(args), int(nranks), backends.choose(backend), timeout, debug, trace)
     return run_threads(job) if job.backend == "local" else run_processes(job)

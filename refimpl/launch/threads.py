@@ -9,11 +9,8 @@ from refimpl.comm.store import MemoryStore
 from refimpl.comm.world import World
 from refimpl.device.cpu import CpuDevice, usable_cores
 from refimpl.errors import PeerFailedError
-from refimpl.launch.rank import Job, name_rank, run_rank
+from refimpl.launch.rank import GRACE_SECONDS, Job, name_rank, run_rank
 from refimpl.local import LocalCommContext
-
-#: How long failed ranks get to reach their next call, at which they stop.
-_GRACE_SECONDS = 3.0
 
 
 def run_threads(job: Job) -> list[Any]:
@@ -53,7 +50,7 @@ def run_threads(job: Job) -> list[Any]:
     except BaseException as error:
         for world in worlds:
             world.fail(PeerFailedError(f"{culprit} raised {type(error).__name__}"))
-        deadline = time.monotonic() + _GRACE_SECONDS
+        deadline = time.monotonic() + GRACE_SECONDS
         for thread in threads:
             thread.join(max(0.0, deadline - time.monotonic()))
         raise

@@ -1,28 +1,97 @@
 """What a child process of ``spawn`` runs."""
 
+import io
+import math
+import os
 import pickle
+import sys
 import traceback
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
+from typing import Any
 
 import cloudpickle
 
 from refimpl.comm import TCPStore
-from refimpl.comm.world import World
-from refimpl.launch.backends import open_gpu_rank
-from refimpl.launch.rank import Job, run_rank
+from refimpl.comm.world import SET_UP_SECONDS
+from refimpl.errors import InvalidArgumentError, RefimplError
+from refimpl.launch.member import Deadlines, Seat, membership
+from refimpl.launch.rank import Job, loading_job, run_rank
 
 
 def main(descriptor: int) -> None:
     """Read a job from the pipe with this file descriptor, run it, and send back how it ended."""
-    pipe = Connection(descriptor)
-    rank, port, payload = pipe.recv()
+    os.set_inheritable(descriptor, False)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # A rank that is killed keeps what it printed.
+    try:
+        _serve(Connection(descriptor))
+    except BaseException:
+        os._exit(1)  # The parent has the reason. A library's exit handler might wait for a peer.
+
+
+def _serve(pipe: Connection) -> None:
+    rank, port, secret = pipe.recv()
+    with ExitStack() as stack:
+        try:
+            job = _load(pipe.recv_bytes())
+            store = TCPStore(port=port, secret=secret, timeout=SET_UP_SECONDS, served_by="spawn")
+            # The parent sees a rank die, so a slow start or a long finish is no cause for alarm.
+            deadlines = Deadlines(max(job.timeout, SET_UP_SECONDS), job.timeout, math.inf)
+            seat = Seat(rank, job.nranks, local_rank=rank)
+            world = stack.enter_context(membership(seat, store, job.backend, deadlines))
+            pipe.send_bytes(_pack_result(run_rank(job, world)))
+        except BaseException as error:
+            frames = "".join(traceback.format_exception(error)).rstrip()
+            error.add_note(f"\nIn the process of rank {rank}:\n{frames}")
+            pipe.send_bytes(_pack_error(error))
+            raise
+
+
+def _load(payload: bytes) -> Job:
+    loading_job.set()
     try:
         job: Job = pickle.loads(payload)
-        store = TCPStore(port=port, timeout=job.timeout)
-        world = World(rank, job.nranks, store, *open_gpu_rank(rank, job.nranks), job.timeout)
-        pipe.send_bytes(cloudpickle.dumps((True, run_rank(job, world))))
-    except BaseException as error:
-        error.add_note(f"On rank {rank}:\n{''.join(traceback.format_tb(error.__traceback__))}")
-        pipe.send_bytes(cloudpickle.dumps((False, error)))
-    else:
-        world.close()
+    except ImportError as error:
+        error.add_note("A rank that is a process imports fn's module; put its folder on sys.path.")
+        raise
+    loading_job.clear()
+    return job
+
+
+def _pack_result(result: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps((result, None)))
+    except Exception as error:
+        raise InvalidArgumentError(
+            f"fn's result cannot leave its process ({error}); return host data, such as x.numpy()"
+        ) from None
+
+
+def _pack_error(error: BaseException) -> bytes:
+    """Pickle ``error``, keeping its type and message even if pickle's own way does not."""
+    text = f"{type(error).__name__}: {error}"
+    for attempt in (error, _Bare(error, error.args, vars(error)), _Bare(error, (str(error),), {})):
+        with suppress(Exception):
+            packed = bytes(cloudpickle.dumps((None, attempt)))
+            copy = pickle.loads(packed)[1]
+            if f"{type(copy).__name__}: {copy}" == text:
+                return packed
+    return pickle.dumps((None, RefimplError(text)))
+
+
+class _Bare:
+    """Unpickles as an exception made without its ``__init__``, whose arguments are unknown."""
+
+    def __init__(self, error: BaseException, args: tuple[Any, ...], state: dict[str, Any]) -> None:
+        self._recipe = type(error), args, {**state, "__notes__": error.__notes__}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self._recipe
+
+
+def _rebuild(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(state)
+    return error

@@ -7,9 +7,9 @@ from nccl.bindings import nccl
 from refimpl import dtypes
 from refimpl.comm.context import CommContext
 from refimpl.device import Stream, Tensor
-from refimpl.errors import PeerFailedError, RefimplError
+from refimpl.errors import BackendUnavailableError
 
-_TYPES = {
+_ENUM_TYPES = {
     dtypes.float16: nccl.DataType.Float16,
     dtypes.bfloat16: nccl.DataType.Bfloat16,
     dtypes.float32: nccl.DataType.Float32,
@@ -20,29 +20,44 @@ _TYPES = {
     dtypes.int64: nccl.DataType.Int64,
     dtypes.bool_: nccl.DataType.Uint8,
 }
-_OPS = {
+_ENUM_OPS = {
     "sum": nccl.RedOp.Sum,
     "prod": nccl.RedOp.Prod,
     "max": nccl.RedOp.Max,
     "min": nccl.RedOp.Min,
     "avg": nccl.RedOp.Avg,
 }
+# The bindings take a plain int more quickly than a member of their enums.
+_TYPES = {dtype: int(member) for dtype, member in _ENUM_TYPES.items()}
+_OPS = {op: int(member) for op, member in _ENUM_OPS.items()}
+
+# A socket that a dead peer has closed can show as either.
+_REMOTE = (nccl.Result.RemoteError, nccl.Result.SystemError)
+_HINT = "NCCL_DEBUG=WARN shows more"
 
 
 class NcclCommContext(CommContext):
     """An ``ncclComm_t``."""
 
     backend = "nccl"
+    connect_blocks = True
 
     @classmethod
     def new_unique_id(cls) -> bytes:
-        return bytes(nccl.get_unique_id())
+        try:
+            return bytes(nccl.get_unique_id())
+        except nccl.NCCLError as error:
+            raise BackendUnavailableError(f"NCCL cannot start: {error}; {_HINT}") from None
 
     def connect(self, unique_id: bytes) -> None:
         self.device.make_current()
-        self._comm = nccl.comm_init_rank(self.size, bytearray(unique_id), self.rank)
+        try:
+            self._comm = nccl.comm_init_rank(self.size, bytearray(unique_id), self.rank)
+        except nccl.NCCLError as error:
+            raise self._failure(error) from None
 
     def disconnect(self, abort: bool) -> None:
+        self.device.make_current()
         (nccl.comm_abort if abort else nccl.comm_destroy)(self._comm)
 
     def async_error(self) -> str | None:
@@ -81,20 +96,13 @@ class NcclCommContext(CommContext):
         try:
             nccl.group_end()
         except nccl.NCCLError as error:
-            raise self._failure(error) from error
+            raise self._failure(error) from None
 
     def _call(self, function: Callable[..., None], stream: Stream, *arguments: int) -> None:
         try:
             function(*arguments, self._comm, stream.handle)
         except nccl.NCCLError as error:
-            raise self._failure(error) from error
+            raise self._failure(error) from None
 
     def _failure(self, error: Exception) -> BaseException:
-        """After an error NCCL's communicator is of no more use, so the device fails with it."""
-        remote = getattr(error, "status", None) in (
-            nccl.Result.RemoteError,
-            nccl.Result.SystemError,
-        )
-        kind = PeerFailedError if remote else RefimplError
-        self.device.fail(kind(f"NCCL failed on rank {self.world.rank}: {error}"))
-        return self.device.failure or error
+        return self.vendor_error(f"{error}; {_HINT}", getattr(error, "status", None) in _REMOTE)

@@ -1,0 +1,157 @@
+"""The serving end of the TCP store.
+
+One thread runs an event loop with a task for each client. A client that is slow, silent or garbled
+holds up only its own task, and one that has not proved the secret is soon dropped.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import os
+import socket
+import threading
+from collections import defaultdict
+
+from refimpl.comm import store_wire as wire
+from refimpl.comm.store import MemoryStore
+from refimpl.comm.store_wire import Command, Status
+from refimpl.errors import InvalidArgumentError
+
+#: How long, and how many at once, clients may stay without having proved the secret.
+HANDSHAKE_SECONDS = 10.0
+MAX_STRANGERS = 256
+# On closing, ranks that still follow the job's news get this long to read the last of it.
+_LINGER_SECONDS = 3.0
+
+
+class StoreServer:
+    """Serves a store on ``listener`` until :meth:`close`."""
+
+    def __init__(self, listener: socket.socket, secret: str) -> None:
+        self._secret = secret
+        self._values = MemoryStore()
+        self._waiting: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
+        self._clients: set[asyncio.StreamWriter] = set()
+        self._strangers: dict[asyncio.StreamWriter, None] = {}  # A set, oldest first.
+        self._last_words: dict[asyncio.StreamWriter, tuple[str, bytes]] = {}
+        self._closing = asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(
+            target=self._run, args=(listener,), name="refimpl store", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        """Stop serving, and end every connection."""
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+
+    def _run(self, listener: socket.socket) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._listen(listener))
+
+    async def _listen(self, listener: socket.socket) -> None:
+        server = await asyncio.start_server(self._attend, sock=listener, backlog=MAX_STRANGERS)
+        await self._closing.wait()
+        deadline = self._loop.time() + _LINGER_SECONDS
+        while self._last_words and self._loop.time() < deadline:
+            await asyncio.sleep(0.01)
+        server.close()
+        for client in self._clients:
+            client.transport.abort()
+
+    async def _attend(self, reader: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
+        self._clients.add(client)
+        try:
+            if await self._admit(reader, client):
+                await self._serve(reader, client)
+        except (OSError, EOFError, asyncio.CancelledError):
+            pass  # The client has gone or run out of time, or the server is closing.
+        finally:
+            self._clients.remove(client)
+            client.transport.abort()
+            if words := self._last_words.pop(client, None):
+                with contextlib.suppress(InvalidArgumentError):
+                    self._post(*words)
+
+    async def _admit(self, reader: asyncio.StreamReader, client: asyncio.StreamWriter) -> bool:
+        if len(self._strangers) >= MAX_STRANGERS:
+            # Refusing the newcomer would let idle connections lock the ranks out.
+            oldest = next(iter(self._strangers))
+            del self._strangers[oldest]
+            oldest.transport.abort()
+        self._strangers[client] = None
+        nonces = os.urandom(wire.NONCE_BYTES)
+        try:
+            client.write(wire.GREETING + nonces)
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                nonces += await reader.readexactly(wire.NONCE_BYTES)
+                proof = await reader.readexactly(wire.PROOF_BYTES)
+        finally:
+            self._strangers.pop(client, None)
+        good = hmac.compare_digest(proof, wire.proof(self._secret, b"client", nonces))
+        client.write(wire.proof(self._secret, b"server", nonces) if good else bytes(len(proof)))
+        return good
+
+    async def _serve(self, reader: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
+        wire.end_after_silence(client.get_extra_info("socket"), 30_000)
+        while True:
+            try:
+                header = wire.parse_header(await reader.readexactly(wire.REQUEST.size))
+                body = await reader.readexactly(header.key_bytes + header.value_bytes)
+                answer = await self._answer(client, header, *wire.parse_body(header, body))
+                _reply(client, Status.MISSING if answer is None else Status.DONE, answer or b"")
+            except InvalidArgumentError as error:
+                _reply(client, Status.REFUSED, str(error).encode())
+            except wire.GarbledError as error:
+                _reply(client, Status.REFUSED, str(error).encode())
+                return
+            await client.drain()
+            await asyncio.sleep(0)  # Requests that are already buffered must not starve the others.
+
+    async def _answer(
+        self, client: asyncio.StreamWriter, header: wire.Header, key: str, value: bytes
+    ) -> bytes | None:
+        answer = b""
+        match header.command:
+            case Command.SET:
+                self._values.set(key, value)
+                self._wake(key)
+            case Command.ADD:
+                answer = str(self._values.add(key, header.number)).encode()
+                self._wake(key)
+            case Command.FETCH:
+                return await self._fetch(key, min(header.number, wire.MAX_WAIT_MILLISECONDS))
+            case Command.DELETE:
+                self._values.delete(key)
+            case Command.POST:
+                answer = str(self._post(key, value)).encode()
+            case Command.POST_WHEN_GONE:
+                self._last_words[client] = key, value
+                wire.end_after_silence(client.get_extra_info("socket"), header.number)
+        return answer
+
+    async def _fetch(self, key: str, milliseconds: int) -> bytes | None:
+        if milliseconds > 0 and not self._values.check(key):
+            is_set = asyncio.Event()
+            self._waiting[key].add(is_set)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(milliseconds / 1000):
+                    await is_set.wait()
+            self._waiting[key].remove(is_set)
+            if not self._waiting[key]:
+                del self._waiting[key]
+        return self._values.fetch(key, 0)
+
+    def _post(self, log: str, value: bytes) -> int:
+        number = self._values.post(log, value)
+        self._wake(f"{log}/{number}")
+        return number
+
+    def _wake(self, key: str) -> None:
+        for is_set in self._waiting.get(key, ()):
+            is_set.set()
+
+
+def _reply(client: asyncio.StreamWriter, status: Status, value: bytes) -> None:
+    client.write(wire.REPLY.pack(status, len(value)) + value)

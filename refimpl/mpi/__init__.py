@@ -1,0 +1,10 @@
+"""The ``mpi`` back end: CPU ranks that are processes. Importing it loads MPI, but does not start it."""
+
+import mpi4py
+
+# By default mpi4py starts MPI on import, with no deadline. `runtime.start` does it instead.
+mpi4py.rc.initialize = False
+
+from refimpl.mpi.context import MpiCommContext  # noqa: E402
+
+__all__ = ["MpiCommContext"]

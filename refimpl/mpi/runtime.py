@@ -1,0 +1,109 @@
+"""Starting and ending MPI, which a process can do only once.
+
+Both wait for all ranks with no deadline of their own, so they run where one can be put on them.
+"""
+
+import atexit
+import ctypes
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import mpi4py.run
+from mpi4py import MPI
+
+from refimpl.comm.watchdog import in_background
+from refimpl.comm.world import World
+from refimpl.errors import BackendUnavailableError
+from refimpl.mpi.pmi import PmiServer
+
+_FINALIZE_SECONDS = 10.0
+
+
+@contextmanager
+def running(world: World, machines: Sequence[str], by_launcher: bool) -> Iterator[None]:
+    """Have MPI running among the world's ranks, which are on ``machines``, in a ``with`` block."""
+    our_pmi = not (by_launcher or world.size == 1 or MPI.Is_initialized())
+    if our_pmi:
+        PmiServer(world, machines)
+    try:
+        world.within_deadline(lambda: start(len(set(machines)) == 1), "MPI to start")
+        if world.size > 1 and place() != (world.rank, world.size):
+            raise BackendUnavailableError(
+                f"this process is rank {world.rank} of {world.size}, but {MPI.get_vendor()[0]} "
+                f"sees rank {place()[0]} of {place()[1]}; start the job with that library's own "
+                f"mpiexec, or use refimpl's mpi extra and import mpi4py.MPI only after init()"
+            )
+        world.meet("mpi started", range(world.size), "start MPI")
+        _unlink_shared_memory()
+        yield
+    except BaseException:
+        _unlink_shared_memory()
+        if world.size > 1:
+            abandon()
+        raise
+    if our_pmi:  # No launcher expects MPI's goodbyes, and the store that would carry them is gone.
+        atexit.unregister(_finish)
+
+
+def start(one_machine: bool) -> None:
+    """Start MPI, unless the program has. This waits for all ranks, so call it under a deadline."""
+    if not MPI.Is_initialized():
+        if one_machine:
+            os.environ.setdefault("UCX_TLS", "self,sm")  # Otherwise UCX listens on every interface.
+        # While it waits for a peer, MPICH should sleep: ranks may outnumber cores.
+        os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
+        _c_function("MPI_Init_thread")(None, None, MPI.THREAD_MULTIPLE, (ctypes.c_int * 1)())
+        atexit.register(_finish)
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise BackendUnavailableError(
+            "this MPI does not provide MPI_THREAD_MULTIPLE, and each stream is a thread; "
+            "use a build that does, such as the one in refimpl's mpi extra"
+        )
+
+
+def share(message: bytes, size: int) -> bytes:
+    """Give every rank the ``message`` of rank 0, which has at most ``size`` bytes."""
+    buffer = bytearray(message.ljust(size))
+    MPI.COMM_WORLD.Bcast(buffer)
+    return bytes(buffer).rstrip()
+
+
+def place() -> tuple[int, int]:
+    """Return this process's rank and the number of ranks, as MPI sees them."""
+    return MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+
+
+def abandon() -> None:
+    """After a failure, keep the exit from waiting in ``MPI_Finalize`` for a rank that is gone."""
+    atexit.unregister(_finish)
+    mpi4py.run.set_abort_status(1)  # In case mpi4py started MPI, and so will be the one to end it.
+
+
+def _unlink_shared_memory() -> None:
+    """Remove the names of MPICH's shared memory, which it would leave behind if a rank died.
+
+    The memory itself lasts for as long as a rank has it mapped.
+    """
+    with suppress(OSError):
+        mapped = Path("/proc/self/maps").read_text(errors="replace")
+        for name in set(re.findall(r"/dev/shm/mpich_\w+$", mapped, re.MULTILINE)):
+            Path(name).unlink(missing_ok=True)
+
+
+def _finish() -> None:
+    if MPI.Is_finalized():
+        return
+    finalize = _c_function("MPI_Finalize")
+    try:
+        futures.wait([in_background(finalize, "MPI to end")], _FINALIZE_SECONDS)
+    except RuntimeError:  # Python 3.12 starts no thread once it is exiting.
+        finalize()
+
+
+def _c_function(name: str) -> Callable[..., int]:
+    # Unlike mpi4py's wrappers of these, ctypes lets other threads run: deadlines and PMI need them.
+    return getattr(ctypes.CDLL(MPI.__file__), name)  # type: ignore[no-any-return]
