@@ -27,7 +27,7 @@ def command(ranks: _options.Ranks = 4, backend: _options.Backend = "auto") -> No
     shards = solve(inputs, ranks, backend)
 
     _verdict.print_ranks(shards, inputs.labels)
-    print(f"The mean loss is {shards[0].loss.mean():.5f}.")
+    print(f"The mean loss is {shards[0].loss.mean():.3f}.")
     if ranks > 1:
         sent = message_bytes(ROWS, logits.itemsize, smoothing=False)
         print(
