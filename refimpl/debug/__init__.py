@@ -5,6 +5,7 @@
 
 from refimpl.debug.session import attach as attach
 from refimpl.debug.session import watch
+from refimpl.debug.timeline import draw_timeline
 from refimpl.kernels.user import enqueue_kernel
 
-__all__ = ["enqueue_kernel", "watch"]
+__all__ = ["draw_timeline", "enqueue_kernel", "watch"]

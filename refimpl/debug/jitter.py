@@ -90,7 +90,7 @@ class Jitter(Observer):
             self._changed.notify_all()
 
     def _after(self, earlier: float) -> float:
-        return max(earlier, self._host) + self._random.expovariate()
+        return max(earlier, self._host) + self._random.expovariate(1.0)
 
     def _advance(self, to: float) -> None:
         """Move the host's time on, and wait for the work that comes before it."""

@@ -1,20 +1,23 @@
 """Switching the tools on: for one device inside a block, or for the life of a rank."""
 
 import os
+import time
+import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, TypeAlias, TypeVar
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
 
 from refimpl import device as devices
-from refimpl.comm.world import World
+from refimpl.comm.world import World, current_world
 from refimpl.debug.jitter import Jitter
 from refimpl.debug.races import RaceChecker
+from refimpl.debug.trace_file import PathLike, TraceWriter
+from refimpl.debug.tracer import Tracer
 from refimpl.device import DeviceContext
-from refimpl.errors import InvalidArgumentError
+from refimpl.errors import InvalidArgumentError, RefimplError
 
 ENVIRONMENT = "REFIMPL_DEBUG"
 
-PathLike: TypeAlias = str | os.PathLike[str]
 Item = TypeVar("Item")
 
 
@@ -40,12 +43,14 @@ def watch(
         raise InvalidArgumentError(f"jitter is a seed, which is a whole number, not {jitter!r}")
     if jitter is not None and device.kind != "cpu":
         raise InvalidArgumentError(f"jitter works on the CPU's streams, not on {device.name}")
+    if jitter is not None and any(isinstance(each, Jitter) for each in device.observers):
+        raise InvalidArgumentError("this device has jitter already; use one block")
     with ExitStack() as stack:
         if races:
             _check_races(stack, device)
-        if jitter is not None:
-            if any(isinstance(each, Jitter) for each in device.observers):
-                raise InvalidArgumentError("this device has jitter already; use one block")
+        if trace is not None:
+            stack.enter_context(_traced(device, trace, _rank_of(device), _new_job()))
+        if jitter is not None:  # After the tracer, so that a turn's wait is not timed as work.
             stack.callback(_add(stack, device.observers, Jitter(device, int(jitter))).release)
         yield
         device.synchronize()
@@ -57,6 +62,12 @@ def attach(world: World, debug: bool = False, trace: PathLike | None = None) -> 
     with ExitStack() as stack:
         if debug or is_requested():
             _check_races(stack, world.device)
+        if trace is not None:
+            key = world.manager.fresh_store_key("trace")
+            if world.rank == 0:
+                world.store.set(key, _new_job().encode())
+            job = world.wait_for(key, "rank 0 to start the trace; give every rank trace=", [0])
+            stack.enter_context(_traced(world.device, trace, world.rank, job.decode()))
         yield
         world.device.synchronize()
 
@@ -86,6 +97,34 @@ def _check_races(stack: ExitStack, device: DeviceContext) -> None:
         # First in line, so that no other observer hears of work that it refuses.
         device.observers.insert(0, checker := RaceChecker())
         stack.callback(device.observers.remove, checker)
+
+
+@contextmanager
+def _traced(device: DeviceContext, path: PathLike, rank: int, job: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        writer = TraceWriter(path, job)
+        stack.callback(writer.close)
+        tracer = Tracer(device, writer, rank, origin=float(job.split()[0]))
+        _add(stack, device.observers, tracer)
+        try:
+            yield
+        except BaseException:
+            with suppress(RefimplError):  # The job's own error matters more.
+                tracer.close()
+            raise
+        tracer.close()
+
+
+def _new_job() -> str:
+    """Name a run, by its start and a random number."""
+    return f"{time.time():.6f} {uuid.uuid4().hex}"
+
+
+def _rank_of(device: DeviceContext) -> int:
+    with suppress(InvalidArgumentError):
+        if (world := current_world()).device is device:
+            return world.rank
+    return 0
 
 
 def _add(stack: ExitStack, observers: list[Any], observer: Item) -> Item:
