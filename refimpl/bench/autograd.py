@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 from typing import Any
 
 import torch
@@ -53,10 +54,12 @@ def _peak_bytes(device: Any, step: Step) -> int:
     if device.kind == "cuda":
         device.synchronize()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        # What was asked for: the blocks that torch hands out may be up to 1 MiB larger.
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         step()
-        return torch.cuda.max_memory_allocated() - before
+        return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
     # On the CPU only the profiler hears of allocations.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else it announces each start and stop.
     profile: Any = torch.autograd.profiler.profile(profile_memory=True)  # type: ignore[no-untyped-call]
     with profile:
         step()

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from refimpl.device import DeviceContext
@@ -11,9 +11,9 @@ from refimpl.device import DeviceContext
 Step = Callable[[], object]
 
 #: Each median is of at least this many samples, and of as many more as fit in the time.
-_FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 7, 50, 0.1
+_FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 7, 50, 0.05
 _LEAD_IN_BYTES, _LONGEST_LEAD_IN = 1 << 27, 0.04
-_HOST_BATCH = 50
+_HOST_BATCH = 25
 
 
 class Times(NamedTuple):
@@ -84,16 +84,20 @@ class Clock:
         return stop.seconds_since(start) / len(steps), caught_up
 
 
-def host_seconds(step: Step, drain: Step, batches: int = 15) -> float:
-    """Return how long ``step`` keeps the host, in batches too short to fill a launch queue."""
-    samples = []
+def host_seconds(steps: Mapping[str, Step], drain: Step, batches: int = 41) -> dict[str, float]:
+    """Return how long each step keeps the host, in batches too short to fill a launch queue.
+
+    The steps take turns, so that a change in the machine's speed falls on all alike.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(1 + batches):
-        began = time.perf_counter()
-        for _ in range(_HOST_BATCH):
-            step()
-        samples.append((time.perf_counter() - began) / _HOST_BATCH)
-        drain()
-    return statistics.median(samples[1:])
+        for name, step in steps.items():
+            began = time.perf_counter()
+            for _ in range(_HOST_BATCH):
+                step()
+            samples[name].append((time.perf_counter() - began) / _HOST_BATCH)
+            drain()
+    return {name: statistics.median(found[1:]) for name, found in samples.items()}
 
 
 def _median(sample: Callable[[], float]) -> float:

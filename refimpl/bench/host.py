@@ -11,6 +11,8 @@ from refimpl.bench.results import THEIR_ALL_REDUCE
 from refimpl.device import DeviceContext
 
 _ROWS, _WIDTH, _ELEMENTS = 64, 1024, 256
+#: Ranks that share a GPU take milliseconds to finish each call, so they get few batches.
+_ALL_REDUCE_BATCHES = 9
 
 
 def of_operators(device: DeviceContext) -> dict[str, float]:
@@ -23,7 +25,7 @@ def of_operators(device: DeviceContext) -> dict[str, float]:
         "ops.cross_entropy_grad": lambda: ops.cross_entropy_grad(result),
         "ops.cross_entropy_and_grad": lambda: ops.cross_entropy_and_grad(logits, labels),
     }
-    return {name: host_seconds(call, device.synchronize) for name, call in calls.items()}
+    return host_seconds(calls, device.synchronize)
 
 
 def of_autograd(place: str) -> dict[str, float]:
@@ -34,17 +36,13 @@ def of_autograd(place: str) -> dict[str, float]:
 
     logits = torch.randn(_ROWS, _WIDTH, dtype=torch.bfloat16, device=place, requires_grad=True)
     labels = torch.arange(_ROWS, device=place)
-    losses = {
-        "refimpl.torch.cross_entropy": functools.partial(cross_entropy, reduction="mean"),
-        "torch.nn.functional.cross_entropy": torch.nn.functional.cross_entropy,
+    ours = functools.partial(cross_entropy, logits, labels, reduction="mean")
+    theirs = functools.partial(torch.nn.functional.cross_entropy, logits, labels)
+    calls: dict[str, Step] = {
+        "refimpl.torch.cross_entropy and backward": lambda: torch.autograd.grad(ours(), logits),
+        "F.cross_entropy and backward": lambda: torch.autograd.grad(theirs(), logits),
     }
-    return {
-        f"{name} and backward": host_seconds(
-            lambda loss=loss: torch.autograd.grad(loss(logits, labels), logits),  # type: ignore[misc]
-            torch.get_device_module(place).synchronize,
-        )
-        for name, loss in losses.items()
-    }
+    return host_seconds(calls, torch.get_device_module(logits.device).synchronize)
 
 
 def of_all_reduce(backend: str, ranks: int, with_torch: bool) -> dict[str, float]:
@@ -55,24 +53,25 @@ def of_all_reduce(backend: str, ranks: int, with_torch: bool) -> dict[str, float
 
 
 def _all_reduce(group: ProcessGroup, store: str | None) -> dict[str, float]:
-    x = group.device.array([0.0] * _ELEMENTS, "float32")
+    device = group.device
+    x = device.array([0.0] * _ELEMENTS, "float32")
     calls: dict[str, Step] = {
         "group.all_reduce": lambda: group.all_reduce(x, x),
         "group.all_reduce on the calc stream": lambda: group.all_reduce(x, x, use_calc_stream=True),
     }
-    # Ranks that share a GPU take milliseconds for each call, so there are few batches.
-    found = {name: host_seconds(call, group.device.synchronize, 5) for name, call in calls.items()}
-    if store is not None:
-        import torch
-        import torch.distributed as dist
+    if store is None:
+        return host_seconds(calls, device.synchronize, _ALL_REDUCE_BATCHES)
 
-        from refimpl.bench.torch_group import torch_group
+    import torch
+    import torch.distributed as dist
 
-        module = torch.get_device_module(group.device.kind)
-        module.set_device(group.device.index)
-        theirs = torch.zeros(_ELEMENTS, device=group.device.name)
-        with torch_group(group.device.kind, dist.FileStore(store), group.rank, group.size):
-            found[THEIR_ALL_REDUCE] = host_seconds(
-                lambda: dist.all_reduce(theirs), module.synchronize, 5
-            )
-    return found
+    from refimpl.bench.torch_group import torch_group
+
+    module = torch.get_device_module(device.kind)
+    module.set_device(device.index)
+    theirs = torch.zeros(_ELEMENTS, device=device.name)
+    calls[THEIR_ALL_REDUCE] = lambda: dist.all_reduce(theirs)
+    with torch_group(device.kind, dist.FileStore(store, group.size), group.rank, group.size):
+        return host_seconds(
+            calls, lambda: (device.synchronize(), module.synchronize()), _ALL_REDUCE_BATCHES
+        )

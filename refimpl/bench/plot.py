@@ -7,7 +7,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from refimpl.bench.results import COPY, OURS, PARALLEL_PEERS, PEERS, Measurement, Results
+from refimpl.bench.results import COPY, OURS, PARALLEL_PEERS, PEERS, RUNG, Measurement, Results
 from refimpl.bench.targets import PASSES
 from refimpl.files.stored import printable
 
@@ -18,7 +18,8 @@ def draw(results: Results, path: Path) -> None:
     """Save the race through autograd or, if there was none, the operators beside the copy."""
     cases = results.by_case()
     raced = {case: found for case, found in cases.items() if OURS in found}
-    panels, subjects = (raced, (OURS, *PEERS)) if raced else (cases, (COPY, *PASSES))
+    rungs = dict.fromkeys(m.subject for m in results.measurements if m.subject.startswith(RUNG))
+    panels, subjects = (raced, (OURS, *PEERS)) if raced else (cases, (COPY, *rungs, *PASSES))
     across = 1 if len(panels) < 2 else 2
     down = max(1, math.ceil(len(panels) / across))
     # Names from the results are text, whatever dollar signs they hold.
@@ -39,7 +40,7 @@ def draw(results: Results, path: Path) -> None:
 def _bars(axes: Axes, measurements: list[Measurement]) -> None:
     times = [1e3 * found.wall_seconds for found in measurements]
     bars = axes.barh(
-        [PEERS.get(found.subject, found.subject) for found in measurements],
+        [printable(PEERS.get(found.subject, found.subject), 60) for found in measurements],
         times,
         color=[_colour(found.subject) for found in measurements],
     )

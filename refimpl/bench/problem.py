@@ -19,7 +19,9 @@ OPTIONS: dict[str, Any] = {"label_smoothing": 0.1, "z_loss": 1e-4}
 
 _BLOCK_ELEMENTS = 1 << 20
 #: Calls take turns among copies of the logits, so that none finds its input in a cache.
-_ROTATION_BYTES, _MOST_COPIES = 1 << 29, 16
+_ROTATION_BYTES, _MOST_COPIES = 192 << 20, 16
+#: The relative error that passes in a result of 16 bits, and in a wider one.
+_NARROW_TOLERANCES, _TOLERANCE = {"loss": 0.02, "gradient": 0.05}, 1e-4
 
 
 class WrongResultError(RefimplError):
@@ -50,20 +52,17 @@ class Problem:
         This catches a subject that computes something else. It leaves room for the peers that
         round every step to 16 bits, and is no test of accuracy.
         """
-        errors = {}
+        errors = []
         if loss is not None:
-            errors["loss"] = _error(loss.numpy(), self._losses.mean() if mean else self._losses)
+            expected = np.asarray(self._losses.mean()) if mean else self._losses
+            errors.append(_compare("loss", loss.numpy(), expected))
         if grad is not None:
             rows, period = self.case.rows, self.period
             actual = np.concatenate([grad[:period].numpy(), grad[rows - period :].numpy()])
             expected = self._gradient[np.r_[:period, rows - period : rows] % period]
             expected = expected / rows if mean else expected
-            errors["gradient"] = _error(actual, expected.astype(actual.dtype))
-        tolerance = 0.05 if self.logits[0].dtype.itemsize == 2 else 1e-4
-        for what, error in errors.items():
-            if not error <= tolerance:
-                raise WrongResultError(f"its {what} is wrong: the relative error is {error:.2g}")
-        return max(errors.values())
+            errors.append(_compare("gradient", actual, expected.astype(actual.dtype)))
+        return max(errors)
 
     def _repeat(self, block: Array) -> Tensor:
         logits = self.device.empty((self.case.rows, self.case.width), block.dtype)
@@ -75,7 +74,11 @@ class Problem:
         return logits
 
 
-def _error(actual: Array, expected: Array) -> float:
+def _compare(what: str, actual: Array, expected: Array) -> float:
+    tolerance = _NARROW_TOLERANCES[what] if actual.itemsize == 2 else _TOLERANCE
     # By sums of sizes, half of a gradient is its softmax term. By squares, that would vanish.
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    return float(np.abs(actual - expected).sum() / (np.abs(expected).sum() or 1))
+    error = float(np.abs(actual - expected).sum() / (np.abs(expected).sum() or 1))
+    if not error <= tolerance:
+        raise WrongResultError(f"its {what} is wrong: the relative error is {error:.2g}")
+    return error

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import types
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +27,9 @@ PEERS = {
     "megatron-fused": "Megatron fused",
 }
 PARALLEL_PEERS = ("liger-parallel", "megatron", "megatron-fused")
+COMPILED_PEERS = ("compile", "megatron-fused")
+#: How the subjects of `refimpl.bench.ladder` start.
+RUNG = "rung "
 THEIR_ALL_REDUCE = "torch.distributed.all_reduce"
 
 
@@ -147,6 +149,6 @@ def _build(kind: Any, value: Any) -> Any:
         return [_build(item, entry) for entry in value]
     if kind in (str, bool) and type(value) is kind:
         return value
-    if kind in (int, float) and type(value) in (int, kind) and 0 <= float(value) < math.inf:
+    if kind in (int, float) and type(value) in (int, kind) and 0 <= value < 2**63:
         return value
     raise ValueError(f"{value!r:.40} is not a valid {kind.__name__}")

@@ -20,69 +20,70 @@ from refimpl.errors import InvalidArgumentError
 
 #: Each case, and the peers to race on it.
 Plan = dict[Case, Sequence[str]]
+Progress = Callable[[str], object]
 
 #: ``spec`` works on a few rows in float64, on the host.
 MAX_WIDTH = 1 << 24
+#: The memory that the hungriest peer needs, and the rest of the machine, in sizes of the logits.
+_ROOM = 12
 _LIBRARIES = ("numba", "numba-cuda", "torch", "triton", "liger-kernel", "megatron-core")
 
 
+def usual_case(device: DeviceContext) -> Case:
+    """Return the device's headline case, with fewer rows if its memory is small."""
+    case = targets.GPU_CASE if device.kind == "cuda" else targets.CPU_CASE
+    while _ROOM * case.nbytes > _memory_bytes(device) and case.rows > 1:
+        case = Case(case.device, case.rows // 2, case.width, case.dtype)
+    return case
+
+
 def full_plan(kind: str, peers: Sequence[str]) -> Plan:
-    """Return every case that has a target."""
-    plan: Plan = {}
-    if kind == "cuda":
-        for shape in (*targets.COPIES, *targets.EXTREME_SHAPES):
-            plan[Case(kind, *shape, "bfloat16")] = peers
-        for dtype, options in (("float16", False), ("float32", False), ("bfloat16", True)):
-            plan.update({Case(kind, *shape, dtype, options): () for shape in targets.COPIES})
-        plan.update({Case(kind, *shape, "bfloat16"): () for shape in targets.SCALING_SHAPES})
-    plan[targets.CPU_CASE] = [peer for peer in peers if peer == "eager" or kind == "cpu"]
+    """Return every case that has a target on a device of this kind."""
+    if kind == "cpu":
+        return {targets.CPU_CASE: peers}
+    raced = (*targets.COPIES, *targets.EXTREME_SHAPES)
+    plan: Plan = {Case(kind, *shape, "bfloat16"): peers for shape in raced}
+    for dtype, options in (("float16", False), ("float32", False), ("bfloat16", True)):
+        plan.update({Case(kind, *shape, dtype, options): () for shape in targets.COPIES})
+    plan.update({Case(kind, *shape, "bfloat16"): () for shape in targets.SCALING_SHAPES})
     return plan
 
 
-def run(plan: Plan, command: str, progress: Callable[[str], object] = lambda text: None) -> Results:
+def run(
+    device: DeviceContext, plan: Plan, command: str, progress: Progress = lambda text: None
+) -> Results:
     """Measure every case of ``plan``, and on a GPU the cost of small calls to the host."""
+    for case in plan:
+        _check_size(case, device)
     results = Results(command, {})
-    with contextlib.ExitStack() as stack:
-        kinds = dict.fromkeys(case.device for case in plan)
-        devices = {kind: stack.enter_context(refimpl.open_device(kind)) for kind in kinds}
-        for case in plan:
-            _check_size(case, devices[case.device])
-        raced: Plan = {}
-        for kind, device in devices.items():
-            mine: Plan = {case: peers for case, peers in plan.items() if case.device == kind}
-            raced.update(_run_on(device, mine, results, progress))
-        if "cuda" in devices:
-            progress("host time")
-            with_torch = any(peers for case, peers in raced.items() if case.device == "cuda")
-            results.host_seconds = _host_seconds(devices["cuda"], with_torch, results.missing)
-        results.machine = _describe(devices)
-    return results
-
-
-def _run_on(
-    device: DeviceContext, plan: Plan, results: Results, progress: Callable[[str], object]
-) -> Plan:
-    """Add the measurements to ``results``, and return the plan without the missing peers."""
+    progress("loading the peers")
     for peer in dict.fromkeys(peer for peers in plan.values() for peer in peers):
         if reason := _why_missing(peer, device.kind):
             results.missing[PEERS[peer]] = reason
-            plan = {case: [p for p in peers if p != peer] for case, peers in plan.items()}
-    clock = Clock(device)
-    with _beside_torch(device) if any(plan.values()) else contextlib.nullcontext():
+    plan = {c: [p for p in peers if PEERS[p] not in results.missing] for c, peers in plan.items()}
+    with_torch, clock = any(plan.values()), Clock(device)
+    with _beside_torch(device) if with_torch else contextlib.nullcontext():
         for case, peers in plan.items():
-            problem = Problem(device, case)
-            for subject in (*operators.SUBJECTS, *((OURS, *peers) if peers else ())):
-                progress(f"{case}: {PEERS.get(subject, subject)}")
-                try:
-                    results.measurements.append(_measure(subject, problem, clock))
-                except Exception as error:
-                    # A peer may fail in any way, and the others still count. Our bugs must show.
-                    if subject not in PEERS and not isinstance(error, WrongResultError):
-                        raise
-                    reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-                    results.failures.append(Failure(case, subject, reason))
-            del problem  # Before the next one takes its memory.
-    return plan
+            _run_case(Problem(device, case), peers, clock, results, progress)
+    if device.kind == "cuda":
+        progress("host time")
+        _time_the_host(device, with_torch, results)
+    results.machine = describe({device.kind: device})
+    return results
+
+
+def _run_case(
+    problem: Problem, peers: Sequence[str], clock: Clock, results: Results, progress: Progress
+) -> None:
+    for subject in (*operators.SUBJECTS, *((OURS, *peers) if peers else ())):
+        progress(f"{problem.case}: {PEERS.get(subject, subject)}")
+        try:
+            results.measurements.append(_measure(subject, problem, clock))
+        except Exception as error:
+            # A peer may fail in any way, and the others still count. Our own bugs must show.
+            if subject not in PEERS and not isinstance(error, WrongResultError):
+                raise
+            results.failures.append(Failure(problem.case, subject, _first_line(error)))
 
 
 def _measure(subject: str, problem: Problem, clock: Clock) -> Measurement:
@@ -117,29 +118,26 @@ def _beside_torch(device: DeviceContext) -> Iterator[None]:
         yield
 
 
-def _host_seconds(
-    gpu: DeviceContext, with_torch: bool, missing: dict[str, str]
-) -> dict[str, float]:
-    found = host.of_operators(gpu)
+def _time_the_host(gpu: DeviceContext, with_torch: bool, results: Results) -> None:
+    results.host_seconds |= host.of_operators(gpu)
     if with_torch:
-        found |= host.of_autograd(gpu.name)
+        results.host_seconds |= host.of_autograd(gpu.name)
     try:
         # With one rank NCCL would launch nothing.
-        found |= host.of_all_reduce("nccl", 2, with_torch)
-    except refimpl.BackendUnavailableError as error:
-        missing["group.all_reduce"] = str(error)
-    return found
+        results.host_seconds |= host.of_all_reduce("nccl", 2, with_torch)
+    except (refimpl.RefimplError, RuntimeError) as error:  # No reason to lose the rest.
+        results.missing["group.all_reduce"] = _first_line(error)
 
 
-def _check_size(case: Case, device: Any) -> None:
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def _check_size(case: Case, device: DeviceContext) -> None:
     if case.width > MAX_WIDTH:
         raise InvalidArgumentError(f"{case} is too wide: rows may have {MAX_WIDTH} columns")
-    if device.kind == "cuda":
-        memory = device.gpu.memory_bytes
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     # The logits, a copy for the peers to overwrite, and a gradient.
-    needed = 3 * case.nbytes + targets.BYTES_PER_ROW * case.rows
+    needed, memory = 3 * case.nbytes + targets.BYTES_PER_ROW * case.rows, _memory_bytes(device)
     if needed > memory:
         raise InvalidArgumentError(
             f"{case} needs {needed >> 20} MiB, and {device.name} has {memory >> 20} MiB; "
@@ -147,7 +145,14 @@ def _check_size(case: Case, device: Any) -> None:
         )
 
 
-def _describe(devices: dict[str, Any]) -> dict[str, str]:
+def _memory_bytes(device: Any) -> int:
+    if device.kind == "cuda":
+        return int(device.gpu.memory_bytes)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def describe(devices: dict[str, Any]) -> dict[str, str]:
+    """Name the hardware behind these devices, by their kinds, and the libraries' versions."""
     machine = {"GPU": devices["cuda"].gpu.name} if "cuda" in devices else {}
     machine["CPU"] = f"{_processor()}, {usable_cores()} cores"
     if "cpu" in devices:

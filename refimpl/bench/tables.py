@@ -11,7 +11,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from refimpl.bench import targets
-from refimpl.bench.results import BOTH, COPY, OURS, PEERS, Results
+from refimpl.bench.results import BOTH, COPY, OURS, PEERS, RUNG, Results
 from refimpl.files.stored import printable
 
 Row = tuple[str, ...]
@@ -33,7 +33,6 @@ def tables_of(results: Results) -> list[Table]:
     host = [(name, f"{1e6 * seconds:.1f}") for name, seconds in results.host_seconds.items()]
     absent: list[Row] = [*results.missing.items()]
     absent += [(f"{PEERS.get(f.subject, f.subject)}, {f.case}", f.reason) for f in results.failures]
-    gaps = any(found.host_gaps for found in results.measurements)
     tables = [
         Table("The run", ("", ""), [*setting], 2),
         Table(
@@ -47,13 +46,18 @@ def tables_of(results: Results) -> list[Table]:
             ("Logits", "Loss", "Device ms", "Wall ms", "Wall over ours", "Peak MiB"),
             list(_race(results)),
             2,
-            "* The GPU caught up with the host, so this may include idle time." * gaps,
+        ),
+        Table(
+            "The kernel ladder",
+            ("Logits", "Kernel", "ms", "GB/s", "Of a copy's"),
+            list(_ladder(results)),
+            2,
         ),
         Table("Host time of a small call", ("Call", "Microseconds"), [*host]),
         _targets(targets.judge(results)),
         Table("Not measured", ("What", "Why"), absent, 2),
     ]
-    return [table for table in tables if table.rows]
+    return [_with_footnote(table) for table in tables if table.rows]
 
 
 def show(tables: Iterable[Table], console: Console) -> None:
@@ -85,6 +89,13 @@ def markdown(tables: Iterable[Table]) -> str:
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
+def _with_footnote(table: Table) -> Table:
+    if not any(cell.endswith("*") for row in table.rows for cell in row[table.labels :]):
+        return table
+    gaps = "A star: the GPU caught up with the host, so the time may include idle gaps."
+    return table._replace(note=f"{table.note} {gaps}".strip())
+
+
 def _escaped(text: str) -> str:
     # An underscore inside a word means nothing to Markdown.
     return re.sub(r"[\\`*|<>\[\]{}$&~]|\b_|_\b", r"\\\g<0>", printable(text))
@@ -92,7 +103,7 @@ def _escaped(text: str) -> str:
 
 def _operators(results: Results) -> Iterator[Row]:
     for case, found in results.by_case().items():
-        if COPY in found:
+        if COPY in found and not found.keys().isdisjoint(targets.PASSES):
             copy = found[COPY].device_seconds
             ratios = (
                 f"{found[name].device_seconds / copy:.3f}{'*' * found[name].host_gaps}"
@@ -116,6 +127,16 @@ def _race(results: Results) -> Iterator[Row]:
                 f"{it.wall_seconds / found[OURS].wall_seconds:.2f}" if OURS in found else "",
                 f"{it.peak_bytes / 2**20:.0f}",
             )
+
+
+def _ladder(results: Results) -> Iterator[Row]:
+    for case, found in results.by_case().items():
+        for at, name in enumerate(name for name in found if name.startswith(RUNG)):
+            seconds = found[name].device_seconds
+            # A rung only reads the logits. A copy moves twice the bytes.
+            share = f"{found[COPY].device_seconds / 2 / seconds:.0%}" if COPY in found else ""
+            rate = f"{case.nbytes / seconds / 1e9:.0f}"
+            yield ("" if at else str(case), name, f"{1e3 * seconds:.3f}", rate, share)
 
 
 def _targets(verdicts: list[targets.Verdict]) -> Table:

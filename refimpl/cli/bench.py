@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from refimpl import dtypes
-from refimpl.bench.results import PEERS, Case, Results, load
+from refimpl.bench.results import COMPILED_PEERS, PEERS, Case, Results, load
 from refimpl.errors import BackendUnavailableError, InvalidArgumentError
 
 _TYPES = [dtype.name for dtype in dtypes.FLOATS]
@@ -37,8 +37,15 @@ def command(
         bool, typer.Option("--full", help="Run every case that has a target. Takes minutes.")
     ] = False,
     peers: Annotated[
-        str, typer.Option(help=f"all, none, or some of these with commas: {', '.join(PEERS)}.")
-    ] = "all",
+        str,
+        typer.Option(
+            help=f"all, none, or some of these with commas: {', '.join(PEERS)}. auto is all on a "
+            f"GPU, and those that need no compiler on the CPU."
+        ),
+    ] = "auto",
+    ladder: Annotated[
+        bool, typer.Option("--ladder", help="Time the course's five teaching kernels. Needs a GPU.")
+    ] = False,
     saved: Annotated[
         Path | None, typer.Option("--from", help="Show this JSON file, and measure nothing.")
     ] = None,
@@ -55,17 +62,25 @@ def command(
     from refimpl.bench import tables
 
     _check_outputs(saved, json, markdown, plot)
-    if saved is None:
+    if saved is None and not ladder:
         results = _measure(device, shape or [], dtype or [], options, full, peers)
-    elif shape or dtype or options or full or (device, peers) != ("auto", "all"):
-        raise InvalidArgumentError("--from measures nothing, so it takes only the output options")
+    elif shape or dtype or options or full or (saved and ladder) or {device, peers} != {"auto"}:
+        alone = "--ladder" if ladder else "--from"
+        raise InvalidArgumentError(f"{alone} goes only with --json, --markdown and --plot")
+    elif saved is None:
+        from refimpl.bench.ladder import run
+
+        results = run()
     else:
         results = load(saved)
 
     shown = tables.tables_of(results)
-    console = Console()
-    tables.show(shown, console if console.is_terminal else Console(width=140))
-    _save(json, lambda path: path.write_text(results.to_json(), "utf-8"))
+    # Saved first, since printing ends the program if a pipe has closed.
+    try:
+        _save(json, lambda path: path.write_text(results.to_json(), "utf-8"))
+    finally:
+        console = Console()
+        tables.show(shown, console if console.is_terminal else Console(width=140))
     _save(markdown, lambda path: path.write_text(tables.markdown(shown), "utf-8"))
     if plot is not None:
         from refimpl.bench.plot import draw
@@ -79,28 +94,35 @@ def _measure(
     device: str, shapes: list[str], types: list[str], options: bool, full: bool, peers: str
 ) -> Results:
     from rich.console import Console
+    from rich.text import Text
 
-    from refimpl.bench import suite, targets
+    from refimpl import open_device
+    from refimpl.bench import suite
 
     if full and (shapes or types or options):
         raise InvalidArgumentError("--full chooses the cases; drop --shape, --dtype and --options")
-    kind, chosen = _kind(device), _peers(peers)
-    usual = targets.GPU_CASE if kind == "cuda" else targets.CPU_CASE
-    plan: suite.Plan = {
-        Case(kind, *shape, _one_of("--dtype", dtype, _TYPES), extra): () if extra else chosen
-        for shape in [*map(_shape, shapes)] or [(usual.rows, usual.width)]
-        for dtype in types or [usual.dtype]
-        for extra in sorted({False, options})
-    }
-    words = ["refimpl bench", *(f"--shape {shape}" for shape in shapes)]
+    kind = _kind(device)
+    chosen, left_out = _peers(peers, kind)
+    sizes, types = [*map(_shape, shapes)], [_one_of("--dtype", dtype, _TYPES) for dtype in types]
+    words = ["refimpl bench", *(f"--shape {rows}x{width}" for rows, width in sizes)]
     words += [f"--dtype {dtype}" for dtype in types] + ["--options"] * options + ["--full"] * full
-    words += [f"--device {device}"] * (device != "auto") + [f"--peers {peers}"] * (peers != "all")
-    with Console(stderr=True).status("starting", refresh_per_second=1) as status:
+    words += [f"--device {device}"] * (device != "auto") + [f"--peers {peers}"] * (peers != "auto")
+    with open_device(kind) as context, Console(stderr=True).status("", refresh_per_second=1) as bar:
+        usual = suite.usual_case(context)
+        plan: suite.Plan = {
+            Case(kind, *size, dtype, extra): () if extra else chosen
+            for size in sizes or [(usual.rows, usual.width)]
+            for dtype in types or [usual.dtype]
+            for extra in sorted({False, options})
+        }
+        plan = suite.full_plan(kind, chosen) if full else plan
         try:
-            plan = suite.full_plan(kind, chosen) if full else plan
-            return suite.run(plan, " ".join(words), status.update)
+            results = suite.run(context, plan, " ".join(words), lambda now: bar.update(Text(now)))
         except MemoryError as error:
             raise InvalidArgumentError(f"{error}; choose a smaller --shape") from None
+    for peer in left_out:
+        results.missing[PEERS[peer]] = "it is slow to compile for a CPU; ask with --peers all"
+    return results
 
 
 def _kind(device: str) -> str:
@@ -114,14 +136,18 @@ def _kind(device: str) -> str:
         return "cpu"
 
 
-def _peers(text: str) -> list[str]:
-    if text in ("all", "none"):
-        return [*PEERS] if text == "all" else []
-    return [_one_of("--peers", name.strip(), [*PEERS]) for name in dict.fromkeys(text.split(","))]
+def _peers(text: str, kind: str) -> tuple[list[str], list[str]]:
+    """Return the peers to race, and those that are left out only to save time."""
+    if text == "auto" and kind == "cpu" and find_spec("torch"):
+        return [peer for peer in PEERS if peer not in COMPILED_PEERS], [*COMPILED_PEERS]
+    if text in ("auto", "all", "none"):
+        return [] if text == "none" else [*PEERS], []
+    names = dict.fromkeys(name.strip() for name in text.split(","))
+    return [_one_of("--peers", name, [*PEERS]) for name in names], []
 
 
 def _shape(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([1-9][0-9]{0,17})x([1-9][0-9]{0,17})", text)
+    match = re.fullmatch(r"([1-9][0-9]{0,17}) ?[xX] ?([1-9][0-9]{0,17})", text)
     if match is None:
         raise InvalidArgumentError(f"--shape must be ROWSxWIDTH, as in 1024x50257, not {text!r}")
     return int(match[1]), int(match[2])

@@ -5,7 +5,9 @@ one. To torch the loss is then one more operator: it needs no events, no waits a
 a CUDA graph captures it like any other.
 """
 
+import ctypes
 import functools
+import mmap
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -21,6 +23,7 @@ from refimpl.errors import InvalidArgumentError
 
 _FROM_TORCH = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
 _TO_TORCH = {ours: theirs for theirs, ours in _FROM_TORCH.items()}
+_HUGE_BYTES = 4 << 20
 
 #: One context for each GPU, whose fault words must outlive any CUDA graph that points at them.
 _gpus: dict[int, DeviceContext] = {}
@@ -47,6 +50,7 @@ class CurrentStream(Stream):
         """The stream is torch's to close."""
 
     def _submit(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> None:
+        self.device.make_current()  # Autograd's own thread may have no CUDA context yet.
         work()
 
     def _record(self, event: Event) -> NoReturn:
@@ -75,7 +79,15 @@ class _OnTorch(DeviceContext):
 
 
 class _TorchCpu(_OnTorch, CpuDevice):
-    pass
+    def empty(self, shape: Any, dtype: Any, stream: Stream | None = None) -> Tensor:
+        tensor = super().empty(shape, dtype)
+        if tensor.nbytes >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+            # Faulting a new gradient in by small pages takes longer than computing it. NumPy gives
+            # Linux this hint for its own arrays; torch does not. A refusal does no harm.
+            skipped = -tensor.address % mmap.PAGESIZE
+            pages = map(ctypes.c_size_t, (tensor.address + skipped, tensor.nbytes - skipped))
+            ctypes.CDLL(None).madvise(*pages, mmap.MADV_HUGEPAGE)
+        return tensor
 
 
 def _open_gpu(index: int) -> DeviceContext:

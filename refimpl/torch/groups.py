@@ -10,7 +10,7 @@ from refimpl.comm.world import current_world
 from refimpl.device import DeviceContext, Stream, Tensor
 from refimpl.device.tensor import Storage
 from refimpl.errors import InvalidArgumentError
-from refimpl.ops.loss import Ranks
+from refimpl.ops.loss import ALONE, Ranks
 from refimpl.ops.ring import Link, resolve
 from refimpl.torch.devices import as_torch
 
@@ -18,7 +18,6 @@ Group: TypeAlias = ProcessGroup | dist.ProcessGroup | None
 
 # PyTorch 2.13 renamed it.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_ALONE = Ranks(0, 1, lambda out, x: None)
 
 
 def place_in(group: Group) -> tuple[int, int]:
@@ -56,7 +55,7 @@ def named(name: str) -> Group:
 def ranks_on(device: DeviceContext, group: Group) -> Ranks:
     """Describe ``group`` to the loss, whose messages are tensors of ``device``."""
     if group is None:
-        return _ALONE
+        return ALONE
     if isinstance(group, ProcessGroup):
         if group.device.name != device.name:
             raise InvalidArgumentError(

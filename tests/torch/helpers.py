@@ -6,6 +6,9 @@ import torch
 from refimpl import dtypes
 from tests.accuracy import assert_loss_and_grad
 
+#: Long enough, at about half a second, for the host to get ahead of the GPU.
+SLOW_CYCLES = 10**9
+
 
 def draw(shape, place="cpu", dtype=torch.float32, seed=0):
     """Return logits that need a gradient, and labels of which the second is ignored."""

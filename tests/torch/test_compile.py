@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from refimpl.torch import CrossEntropyLoss, cross_entropy
+from refimpl.torch import CrossEntropyLoss, cross_entropy, vocab_parallel_cross_entropy
 from tests.torch.helpers import assert_right, compiled, draw
 
 
@@ -17,6 +17,31 @@ def test_compiles_without_a_graph_break(place, reduction):
         loss = fn(stored, y)
         loss.sum().backward()
         assert_right(loss, stored.grad.mT, x, y, reduction=reduction)
+
+
+def test_options_may_change_between_compiled_calls(place):
+    x, y = draw((6, 50), place)
+    fn = compiled(lambda x, y, options: cross_entropy(x, y, **options), place)
+    for size, scale in ((50, 0.5), (49, 2.0)):  # The second call makes both symbolic.
+        options, y = {"vocab_size": size, "logit_scale": scale}, y.clamp(max=size - 1)
+        loss = fn(x, y, options)
+        assert_right(loss, *torch.autograd.grad(loss.sum(), x), x, y, **options)
+
+
+def test_a_layer_and_the_drop_in_compile_under_autocast(place):
+    layer = torch.nn.Linear(50, 50, device=place)
+    x, y = draw((2, 3, 50), place)
+
+    def step(x, y):
+        with torch.autocast(place, torch.bfloat16):
+            logits = layer(x)
+            return vocab_parallel_cross_entropy(logits, y), logits
+
+    loss, logits = compiled(step, place)(x, y)
+    assert logits.dtype == torch.bfloat16
+    assert_right(loss, None, logits, y)
+    grads = (torch.autograd.grad(loss.sum(), layer.weight) for loss in (loss, step(x, y)[0]))
+    torch.testing.assert_close(*grads, rtol=0.02, atol=0.02)
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])

@@ -4,6 +4,7 @@ import copy
 import inspect
 import sys
 import threading
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import refimpl
 from refimpl import InvalidArgumentError
 from refimpl.torch import (
     CrossEntropyLoss,
@@ -20,7 +22,7 @@ from refimpl.torch import (
     synchronize,
     vocab_parallel_cross_entropy,
 )
-from tests.torch.helpers import assert_right, compiled, draw, host
+from tests.torch.helpers import SLOW_CYCLES, assert_right, compiled, draw, host
 
 SHAPE = (2, 3, 50)
 
@@ -55,6 +57,21 @@ def test_over_a_torch_group(torch_ranks, split):
 @pytest.mark.parametrize("split", [25, 7, 0])
 def test_over_a_refimpl_group(run, split):
     assert_joined_right(run(lambda group: sharded(group, group.device.name, split), 2))
+
+
+def test_over_a_subgroup_that_leaves_a_rank_out(run):
+    def step(world):
+        pair = world.new_group([1, 2])
+        return pair and sharded(pair, world.device.name, 7)
+
+    assert_joined_right(run(step, 3)[1:])
+
+
+def test_the_debugging_tools_find_nothing_wrong(run):
+    def steps(group):
+        return [sharded(group, group.device.name, 7) for _ in range(3)][-1]
+
+    assert_joined_right(refimpl.spawn(steps, 2, backend=run.backend, debug=True))
 
 
 def test_compiled_over_a_torch_group(torch_ranks):
@@ -114,6 +131,20 @@ def test_every_rank_hears_of_a_bad_label_and_can_go_on(torch_ranks):
     assert_joined_right(torch_ranks(bad_label))
 
 
+def on_a_side_stream(group, place):
+    x, y, _ = shard(group, place, 25)
+    late = torch.zeros_like(x, requires_grad=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        finish(cross_entropy(late, y, group), late)
+        torch.cuda._sleep(SLOW_CYCLES)
+        late.detach().copy_(x.detach())
+        filled = torch.cuda.current_stream().record_event()
+        loss = cross_entropy(late, y, group)
+        assert not filled.query()
+        return finish(loss, late)
+
+
 def captured(group, place):
     x, y, _ = shard(group, place, 25)
     finish(cross_entropy(x, y, group), x)
@@ -130,14 +161,16 @@ def captured(group, place):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("torch_ranks", ["cuda"], indirect=True)
-def test_a_cuda_graph_captures_torchs_collective(torch_ranks):
-    assert_joined_right(torch_ranks(captured))
+@pytest.mark.parametrize("way", [on_a_side_stream, captured])
+def test_torchs_collective_follows_torchs_stream(torch_ranks, way):
+    assert_joined_right(torch_ranks(way))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("run", ["nccl"], indirect=True)
-def test_a_cuda_graph_captures_refimpls_collective(run):
-    assert_joined_right(run(lambda group: captured(group, group.device.name), 2))
+@pytest.mark.parametrize("way", [on_a_side_stream, captured])
+def test_refimpls_collective_follows_torchs_stream(run, way):
+    assert_joined_right(run(lambda group: way(group, group.device.name), 2))
 
 
 @pytest.mark.gpu
@@ -164,6 +197,21 @@ def as_megatron(group, place):
 
 def test_the_drop_in_smooths_over_the_whole_vocabulary(torch_ranks):
     assert_joined_right(torch_ranks(as_megatron), label_smoothing=0.1, smoothing="others")
+
+
+def beside_megatron(group, place):
+    from megatron.core.tensor_parallel import vocab_parallel_cross_entropy as theirs
+
+    x, y, _ = shard(group, place, 25)
+    y = y.clamp(min=0)  # Megatron ignores no label.
+    losses = vocab_parallel_cross_entropy, theirs
+    return [finish(loss(x.clone(), y, tp_group=group), x) for loss in losses]
+
+
+@pytest.mark.skipif(not find_spec("megatron"), reason="megatron-core is not installed")
+def test_the_drop_in_agrees_with_megatron_itself(torch_ranks):
+    for ours, theirs in torch_ranks(beside_megatron):
+        torch.testing.assert_close(ours, theirs)
 
 
 def test_the_drop_in_has_megatrons_parameters():

@@ -1,17 +1,16 @@
 """On a GPU the loss is one more operator on torch's stream, in torch's memory."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 import refimpl.torch
 from refimpl import InvalidArgumentError
 from refimpl.torch import cross_entropy
-from tests.torch.helpers import assert_right, compiled, draw
+from tests.torch.helpers import SLOW_CYCLES, assert_right, compiled, draw
 
 pytestmark = pytest.mark.gpu
-
-#: Long enough, at about half a second, for the host to get ahead of the GPU.
-SLOW_CYCLES = 10**9
 
 
 def step(x, y):
@@ -39,6 +38,24 @@ def test_follows_the_current_stream_and_never_blocks_the_host():
         assert not filled.query()
     torch.cuda.synchronize()
     assert_right(*results, x, y, reduction="mean")
+
+
+def test_a_thread_that_has_never_used_cuda_can_call_it():
+    x, y = warm()  # Fills torch's cache, so that the thread's allocations do not reach CUDA.
+    with ThreadPoolExecutor(1) as thread:
+        assert_right(*thread.submit(step, x, y).result(), x, y, reduction="mean")
+
+
+def test_nothing_that_torch_does_for_it_waits_for_the_gpu():
+    x, y = warm()
+    options = {"class_weight": torch.rand(1000, device="cuda"), "reduction": "mean"}
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = cross_entropy(x, y, **options)
+        loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_right(loss, x.grad, x, y, **options)
 
 
 def test_a_cuda_graph_replays_on_new_data_and_reports_a_bad_label():

@@ -1,0 +1,131 @@
+"""What the benchmark measures, and what it refuses to time. No test here judges a speed."""
+
+import numpy as np
+import pytest
+
+from refimpl import InvalidArgumentError, ops
+from refimpl.bench import clock, host, operators, peers, suite, targets
+from refimpl.bench.problem import Problem, WrongResultError
+from refimpl.bench.results import BACKWARD, BOTH, COPY, FORWARD, OURS, THEIR_ALL_REDUCE, Case
+
+ROWS, WIDTH = 64, 4096
+
+
+@pytest.fixture
+def case(device, monkeypatch):
+    monkeypatch.setattr(clock, "_SECONDS", 0)
+    monkeypatch.setattr(suite, "_time_the_host", lambda *arguments: None)
+    return Case(device.kind, ROWS, WIDTH, "float32")
+
+
+def test_each_subject_is_checked_timed_and_weighed(device, case):
+    results = suite.run(device, {case: ["eager"]}, "a test")
+    found = results.by_case()[case]
+    assert [*found] == [COPY, FORWARD, BACKWARD, BOTH, OURS, "eager"]
+    assert not results.failures
+    assert all(0 < it.device_seconds < 10 and 0 < it.wall_seconds < 10 for it in found.values())
+    assert all(0 < it.error < 1e-5 for name, it in found.items() if name != COPY)
+    # The gradient, and little else. Eager PyTorch also keeps the log-softmax and its gradient.
+    sizes = {name: round(it.peak_bytes / case.nbytes, 1) for name, it in found.items()}
+    assert sizes == {COPY: 1, FORWARD: 0, BACKWARD: 1, BOTH: 1, OURS: 1, "eager": 3}
+    assert "numba " in results.machine["Software"]
+
+
+def broken(x, y):
+    raise RuntimeError("out of memory\nand much more")
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        (lambda x, y: peers.F.cross_entropy(x, y, reduction="sum"), "its loss is wrong"),
+        (lambda x, y: peers.F.cross_entropy(2 * x - x.detach(), y), "its gradient is wrong"),
+        (lambda x, y: peers.F.cross_entropy(x * np.nan, y), "the relative error is nan"),
+        (broken, "out of memory"),
+    ],
+)
+def test_a_peer_that_is_wrong_or_fails_is_named_and_not_timed(
+    device, case, monkeypatch, loss, reason
+):
+    build = peers.build
+    monkeypatch.setattr(peers, "build", lambda peer: loss if peer == "eager" else build(peer))
+    monkeypatch.setattr(operators, "SUBJECTS", ())
+    results = suite.run(device, {case: ["eager"]}, "a test")
+    ((subject, said),) = [(failure.subject, failure.reason) for failure in results.failures]
+    assert subject == "eager"
+    assert reason in said
+    assert "\n" not in said
+    assert [*results.by_case()[case]] == [OURS]
+
+
+def test_a_peer_that_overwrites_its_logits_always_gets_fresh_ones(device, case, monkeypatch):
+    sums = set()
+
+    def overwriting(x, y):
+        sums.add(x.detach()[0].sum().item())
+        loss = peers.F.cross_entropy(x, y)
+        x.data.zero_()
+        return loss
+
+    monkeypatch.setattr(peers, "build", lambda peer: overwriting)
+    monkeypatch.setattr(operators, "SUBJECTS", ())
+    assert not suite.run(device, {case: ["eager"]}, "a test").failures
+    assert len(sums) == 1
+
+
+def test_a_peer_that_is_absent_is_named(device, case, monkeypatch):
+    monkeypatch.setitem(peers._FROM_LIBRARIES, "megatron", "no_such_library.loss:loss")
+    results = suite.run(device, {case: ["megatron"]}, "a test")
+    assert results.missing == {"Megatron": "no_such_library is not installed"}
+    assert [*results.by_case()[case]] == [*operators.SUBJECTS]
+
+
+def test_the_check_sees_a_lost_softmax_term_and_a_lost_last_row(device):
+    problem = Problem(device, Case(device.kind, 40, 131072, "bfloat16"))
+    assert problem.period < 40
+    result, grad = ops.cross_entropy_and_grad(problem.logits[-1], problem.labels)
+    assert problem.check(result.loss, grad) < 1e-3
+    right = grad.numpy()
+    for wrong in (np.where(right < 0, right, 0), right * (np.arange(40) < 39)[:, None]):
+        with pytest.raises(WrongResultError, match="its gradient is wrong"):
+            problem.check(result.loss, device.array(wrong, "bfloat16"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "message"), [(1, 1 << 25, "too wide"), (1 << 40, 1024, "a smaller --shape")]
+)
+def test_a_case_that_cannot_fit_is_refused_first(device, case, rows, width, message):
+    started = []
+    plan = {case: (), Case(device.kind, rows, width, "float32"): ()}
+    with pytest.raises(InvalidArgumentError, match=message):
+        suite.run(device, plan, "a test", started.append)
+    assert not started
+
+
+@pytest.mark.parametrize(("gibibytes", "shrunk_by"), [(80, 1), (2, 2)])
+def test_the_usual_case_shrinks_to_fit(device, monkeypatch, gibibytes, shrunk_by):
+    headline = targets.GPU_CASE if device.kind == "cuda" else targets.CPU_CASE
+    memory = (gibibytes << 30) * headline.nbytes // targets.CPU_CASE.nbytes
+    monkeypatch.setattr(suite, "_memory_bytes", lambda device: memory)
+    usual = suite.usual_case(device)
+    assert (usual.rows * shrunk_by, usual.width) == (headline.rows, headline.width)
+
+
+def test_host_time_leaves_out_the_warm_up_and_the_draining(monkeypatch):
+    now, costs = [0.0], iter([1000.0])
+    monkeypatch.setattr(clock.time, "perf_counter", lambda: now[0])
+
+    def taking(seconds):
+        return lambda: now.__setitem__(0, now[0] + next(costs, seconds))
+
+    found = clock.host_seconds({"quick": taking(1), "slow": taking(3)}, taking(500), batches=1)
+    assert found == {"quick": 1, "slow": 3}
+
+
+def test_each_small_call_gets_a_host_time(device):
+    found = host.of_operators(device) | host.of_autograd(device.name)
+    # Ranks that are threads cannot each have a torch.distributed group.
+    backend, ranks = ("nccl", 2) if device.kind == "cuda" else ("local", 1)
+    found |= host.of_all_reduce(backend, ranks, with_torch=True)
+    assert {"ops.cross_entropy", "group.all_reduce", THEIR_ALL_REDUCE} < found.keys()
+    assert all(0 < seconds < 1 for seconds in found.values())

@@ -1,0 +1,120 @@
+"""Results as JSON, as verdicts on the targets, as tables and as a picture."""
+
+import io
+import json
+
+import pytest
+from markdown_it import MarkdownIt
+from rich.console import Console
+
+from refimpl import InvalidArgumentError
+from refimpl.bench import plot, results, tables, targets
+from refimpl.bench.results import BOTH, COPY, FORWARD, OURS, Case, Failure, Measurement, Results
+
+BIG = targets.GPU_CASE
+AWKWARD = "[bold]a|b[/x] $^$ <i>*c*</i> \x1b[31m"
+
+
+def run_of(*timings, **fields):
+    """Make results from ``(case, subject, seconds)``."""
+    found = [Measurement(case, name, s, s, case.nbytes, 0.0) for case, name, s in timings]
+    return Results("refimpl bench", {"GPU": "a GPU"}, measurements=found, **fields)
+
+
+def verdicts(run):
+    return {v.what: (round(v.value, 3), round(v.limit, 3), v.met) for v in targets.judge(run)}
+
+
+def test_passes_are_judged_in_copies_of_the_same_run():
+    found = verdicts(run_of((BIG, COPY, 2), (BIG, FORWARD, 0.9), (BIG, BOTH, 2.6)))
+    assert found["forward, in copies"] == (0.45, 0.5, True)
+    assert found["both in one call, in copies"] == (1.3, 1.25, False)
+    assert found["most bytes a row beyond the gradient"] == (0, 32, True)
+
+
+def test_other_types_and_the_options_get_a_tenth_more():
+    half = Case("cuda", 8192, 128256, "float16")
+    smoothed = Case("cuda", 8192, 128256, "float16", options=True)
+    times = [(half, COPY, 1), (half, FORWARD, 0.54), (smoothed, COPY, 1), (smoothed, FORWARD, 0.6)]
+    assert verdicts(run_of(*times)) == {
+        "forward, in copies": (0.54, 0.55, True),
+        "forward, over the plain loss": (1.111, 1.1, False),
+    }
+
+
+def test_the_race_is_against_the_fastest_peer_of_each_kind():
+    times = {OURS: 2, "liger": 3, "eager": 20, "liger-parallel": 5, "megatron": 30}
+    found = verdicts(run_of(*((BIG, *entry) for entry in times.items())))
+    assert found["speed-up over the fastest peer"] == (1.5, 1, True)
+    assert found["speed-up over the fastest vocabulary-parallel peer"] == (2.5, 3, False)
+
+
+def test_scaling_and_host_time_are_judged():
+    few, many = (Case("cuda", *shape, "bfloat16") for shape in targets.SCALING_SHAPES)
+    host = {"ops.cross_entropy": 6e-5, "group.all_reduce": 1e-5, results.THEIR_ALL_REDUCE: 2e-5}
+    assert verdicts(run_of((few, FORWARD, 1), (many, FORWARD, 12), host_seconds=host)) == {
+        "forward, time for ten times the rows": (12, 11, False),
+        "host time in microseconds": (60, 50, False),
+        "host time over torch.distributed's": (0.5, 1, True),
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_gives_back_what_was_saved(tmp_path, encoding):
+    run = run_of((BIG, COPY, 1.5), failures=[Failure(BIG, "liger", AWKWARD)], missing={"é": "no"})
+    (path := tmp_path / "run.json").write_text(run.to_json(), encoding)
+    assert results.load(path) == run
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "it has version 2, and this refimpl reads 1; upgrade"),
+        ('"format": "refimpl bench"', '"format": "other"', "did not write it"),
+        ('"rows": 8192', '"rows": "many"', "'many' is not a valid int"),
+        ('"rows": 8192', '"rows": 0', "a time or a size is 0"),
+        ('"rows": 8192', '"rows": 1' + "0" * 300, "is not a valid int"),
+        ('"wall_seconds": 1.5', '"wall_seconds": NaN', "nan is not a valid float"),
+        ('"bfloat16"', '"bfloat17"', "bfloat17"),
+        ('"missing"', '"absent"', r"missing or unknown: \['absent', 'missing'\]"),
+        ('"failures": []', '"failures": [', "line"),
+        ('"failures": []', '"failures": ' + "[" * 100_000, "recursion"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_damaged_file_is_refused_by_name(tmp_path, old, new, message):
+    text = run_of((BIG, COPY, 1.5)).to_json()
+    (path := tmp_path / "run.json").write_text(text.replace(old, new))
+    with pytest.raises(InvalidArgumentError, match=rf"cannot read .*run\.json.*{message}"):
+        results.load(path)
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path):
+    (path := tmp_path / "run.json").write_text(json.dumps(" " * results.MAX_FILE_BYTES))
+    with pytest.raises(InvalidArgumentError, match="larger than 16 MiB"):
+        results.load(path)
+
+
+def test_the_tables_hold_the_ratios():
+    times = {COPY: 2e-3, FORWARD: 1e-3, OURS: 3e-3, "liger": 6e-3, "rung one": 4e-3}
+    shown = tables.tables_of(run_of(*((BIG, *entry) for entry in times.items())))
+    _, operators, race, ladder, _ = (table.rows for table in shown)
+    assert operators == [(str(BIG), "2.000", "0.500", "", "", "")]
+    assert race[1] == ("", "Liger", "6.000", "6.000", "2.00", "2004")
+    assert ladder == [(str(BIG), "rung one", "4.000", "525", "25%")]
+
+
+def test_text_from_the_results_stays_text(tmp_path):
+    run = run_of((BIG, OURS, 1), (BIG, "liger", 2))
+    run.machine["GPU"], literal = AWKWARD, AWKWARD.replace("\x1b", "\\x1b")
+    shown = tables.tables_of(run)
+
+    tables.show(shown, Console(file=(terminal := io.StringIO()), width=200))
+    assert literal in terminal.getvalue()
+
+    tokens = MarkdownIt().enable("table").parse(tables.markdown(shown))
+    cells = [[(c.type, c.content) for c in token.children or ()] for token in tokens]
+    assert [("text", literal)] in cells
+
+    plot.draw(run, path := tmp_path / "run.svg")  # As mathematics, "$^$" would raise.
+    assert "Liger" in path.read_text()
