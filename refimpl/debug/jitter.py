@@ -55,7 +55,9 @@ class Jitter(Observer):
 
         def in_turn() -> None:
             with self._changed:
-                self._await(lambda: turn <= self._free_until or self._turns[0] == turn <= self._host)
+                self._await(
+                    lambda: turn <= self._free_until or self._turns[0] == turn <= self._host
+                )
             try:
                 work()
             finally:

@@ -53,7 +53,9 @@ class Order(Observer):
 
     def clock(self, target: Stream | Event) -> Clock:
         """Return what a wait for ``target`` waits for, less what the host has seen finish."""
-        clock = self._events.get(target, {}) if isinstance(target, Event) else self.lane(target).clock
+        clock = (
+            self._events.get(target, {}) if isinstance(target, Event) else self.lane(target).clock
+        )
         return {lane: step for lane, step in clock.items() if step > lane.seen}
 
     def recorded(self, stream: Stream, event: Event) -> None:

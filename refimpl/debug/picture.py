@@ -98,7 +98,11 @@ def _draw_bars(ax: Axes, bars: list[Bar], places: dict[Row, float], zero: float)
 
 
 def _draw_arrows(
-    ax: Axes, arrows: list[Arrow], places: dict[Row, float], zero: float, window: tuple[float, float]
+    ax: Axes,
+    arrows: list[Arrow],
+    places: dict[Row, float],
+    zero: float,
+    window: tuple[float, float],
 ) -> None:
     shown = [
         arrow

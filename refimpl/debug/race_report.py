@@ -5,6 +5,8 @@ from refimpl.debug.order import Lane
 from refimpl.debug.sites import call_site, plain
 from refimpl.errors import InvalidArgumentError, RaceError
 
+_DOING = {"reads": "reading", "writes": "writing", "allocates": "using"}
+
 
 class EarlyWaitError(RaceError, InvalidArgumentError):
     """A wait for a task inside its batch. Without debugging it is an invalid argument only."""
@@ -15,7 +17,7 @@ def race_error(earlier: Access, first: Lane, later: Access, second: Lane | None)
     base = min(earlier.start, later.start)
     lines = [
         f"{_who(second)} {later.verb} memory that {_who(first)} may still be "
-        f"{dict(reads='reading', writes='writing', allocates='using')[earlier.verb]}",
+        f"{_DOING[earlier.verb]}",
         *_describe("Earlier", earlier, first, base),
         *_describe("Later", later, second, base),
     ]

@@ -11,6 +11,7 @@ from refimpl import device as devices
 from refimpl.comm.world import World, current_world
 from refimpl.debug.jitter import Jitter
 from refimpl.debug.races import RaceChecker
+from refimpl.debug.ranks import RankChecker
 from refimpl.debug.trace_file import PathLike, TraceWriter
 from refimpl.debug.tracer import Tracer
 from refimpl.device import DeviceContext
@@ -58,10 +59,14 @@ def watch(
 
 @contextmanager
 def attach(world: World, debug: bool = False, trace: PathLike | None = None) -> Iterator[None]:
-    """Watch one rank inside a ``with`` block. Leaving it normally waits for the rank's streams."""
+    """Watch one rank inside a ``with`` block. Leaving it normally waits for the rank's streams.
+
+    With debugging it also waits for the other ranks, to learn whether all calls were matched.
+    """
     with ExitStack() as stack:
         if debug or is_requested():
             _check_races(stack, world.device)
+            stack.enter_context(RankChecker(world).running())
         if trace is not None:
             key = world.manager.fresh_store_key("trace")
             if world.rank == 0:

@@ -13,11 +13,12 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 class Site(NamedTuple):
-    """A line of the user's program, and the module of refimpl that it called."""
+    """A line of the user's program, and the module and function of refimpl that it called."""
 
     file: str
     line: int
     module: str
+    function: str
 
     def __str__(self) -> str:
         return plain(f"{self.file}:{self.line}", 1000)
@@ -34,15 +35,15 @@ def call_site() -> Site:
     layers that only pass work on.
     """
     frame: FrameType | None = sys._getframe(1)
-    entry, fallback = "", Site("refimpl", 0, "")
+    entry, fallback = ("", ""), Site("refimpl", 0, "", "")
     while frame is not None:
         file = frame.f_code.co_filename
         if file.startswith(_PACKAGE):
             if not fallback.line and not _passes_on(file):
-                fallback = Site(file, frame.f_lineno, entry)
-            entry = frame.f_globals["__name__"]
+                fallback = Site(file, frame.f_lineno, *entry)
+            entry = frame.f_globals["__name__"], frame.f_code.co_name
         elif not _is_standard(file):
-            return Site(file, frame.f_lineno, entry)
+            return Site(file, frame.f_lineno, *entry)
         frame = frame.f_back
     return fallback
 

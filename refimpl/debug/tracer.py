@@ -56,7 +56,9 @@ class _Span(Interval):
 class Tracer(Observer):
     """Traces one device until :meth:`close`. Time 0 is ``origin``, a ``time.time()``."""
 
-    def __init__(self, device: DeviceContext, writer: TraceWriter, rank: int, origin: float) -> None:
+    def __init__(
+        self, device: DeviceContext, writer: TraceWriter, rank: int, origin: float
+    ) -> None:
         self._writer, self._process = writer, rank + 1  # Perfetto sets process 0 aside.
         self._zero = time.perf_counter() - (time.time() - origin)
         self._stopwatch = Stopwatch(device)
@@ -192,7 +194,13 @@ class Tracer(Observer):
         span.sources, span.start, span.stop = [], None, None
 
     def _label(self, what: str, thread: int, name: str) -> TraceEvent:
-        return {"ph": "M", "name": what, "pid": self._process, "tid": thread, "args": {"name": name}}
+        return {
+            "ph": "M",
+            "name": what,
+            "pid": self._process,
+            "tid": thread,
+            "args": {"name": name},
+        }
 
 
 def _new_to(lane: _Lane, spans: Iterable[_Span]) -> list[_Span]:
