@@ -32,6 +32,16 @@ class Meeting:
     over: threading.Event = field(default_factory=threading.Event)
     error: Exception | None = None
 
+    def hold(self, move: Callable[[list[Part]], None]) -> None:
+        """Move the data, now that everyone is here."""
+        parts = [self.parts[who] for who in self.attendees]
+        # A rank that is slow to wake must not keep the others' buffers alive.
+        self.parts = {who: Part(part.call, None, None) for who, part in self.parts.items()}
+        if len({part.call for part in parts}) > 1:
+            rows = "".join(f"\n  {who}: {self.parts[who].call}" for who in self.attendees)
+            raise CommMismatchError(f"the ranks made different calls:{rows}")
+        move(parts)
+
 
 class Hub:
     """The meetings of one communicator. A channel's meetings are held in the order of posting."""
@@ -60,12 +70,8 @@ class Hub:
             if len(meeting.parts) < len(attendees):
                 return meeting
             del self._open[key]
-        parts = [meeting.parts[each] for each in attendees]
         try:
-            if any(each.call != part.call for each in parts):
-                rows = "".join(f"\n  {who}: {meeting.parts[who].call}" for who in attendees)
-                raise CommMismatchError(f"the ranks made different calls:{rows}")
-            move(parts)
+            meeting.hold(move)
         except Exception as error:
             meeting.error = error
         meeting.over.set()

@@ -1,0 +1,81 @@
+"""What only the ``local`` back end promises. The suites over ``run`` cover its results."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import refimpl
+from refimpl import CommMismatchError, CommTimeoutError, PeerFailedError, dtypes
+from refimpl.local import LocalCommContext
+from tests.comm.forms import all_reduce
+from tests.comm.gate import A_MOMENT, completes
+from tests.comm.values import apply
+
+
+@pytest.fixture(autouse=True)
+def without_the_checkers(monkeypatch):
+    """They would report these mistakes before the back end could."""
+    monkeypatch.delenv("REFIMPL_DEBUG", raising=False)
+
+
+def spawn(body, xs, **options):
+    return refimpl.spawn(apply, len(xs), args=(body, xs), backend="local", **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "rows"),
+    [
+        (lambda g, x: g.all_reduce(x, x, ("sum", "max")[g.rank]), r"\(sum\).*\n.*1: .*\(max\)"),
+        (lambda g, x: g.broadcast(x, x, g.rank), "from 0.*\n.*from 1"),
+        (lambda g, x: g.all_reduce(y := x[g.rank :], y), "3 x float64\n.*2 x float64"),
+        (lambda g, x: g.recv(x[1:], 0) if g.rank else g.send(x, 1), r"send\): 3 .*\n.*recv\): 2"),
+    ],
+    ids=["op", "root", "size", "send"],
+)
+def test_calls_that_differ_are_listed_by_rank(call, rows):
+    with pytest.raises(CommMismatchError, match=rows):
+        spawn(call, [np.ones(3)] * 2)
+
+
+def test_a_timeout_names_the_rank_that_did_not_come():
+    def body(group, x):
+        if group.rank < 2:
+            group.all_reduce(x, x).synchronize()
+        while group.device.failure is None:
+            group.world.store.fetch("nothing", A_MOMENT)
+
+    with pytest.raises(CommTimeoutError, match=r"all_reduce.*rank 2 did not come"):
+        spawn(body, [np.ones(1)] * 3, timeout=1)
+
+
+def test_a_rank_that_leaves_is_noticed_before_the_deadline():
+    with pytest.raises(PeerFailedError, match="rank 1 left"):
+        spawn(lambda group, x: group.rank or group.barrier(), [np.ones(1)] * 2)
+
+
+def test_a_send_waits_for_its_recv():
+    def body(group, x):
+        if group.rank == 1:
+            group.world.store.wait("watched")
+            group.recv(x, 0)
+            return x
+        ended_early = completes(group.send(x, 1), A_MOMENT)
+        group.world.store.set("watched", b"")
+        return ended_early
+
+    assert spawn(body, [np.array(7), np.array(0)]) == [False, 7]
+
+
+def test_half_precision_is_rounded_once():
+    # One at a time, each 1 would be lost beside 256.
+    xs = [np.array([value], dtypes.bfloat16) for value in (256, 1, 1)]
+    assert spawn(lambda group, x: all_reduce(group, x, "sum"), xs) == [258] * 3
+
+
+def test_a_job_leaves_no_hub_behind():
+    gc.collect()
+    before = set(LocalCommContext._hubs)
+    spawn(lambda group, x: group.new_group([0, 1]).barrier() and None, [np.ones(1)] * 2)
+    gc.collect()
+    assert set(LocalCommContext._hubs) <= before
