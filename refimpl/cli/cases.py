@@ -1,0 +1,66 @@
+"""``refimpl cases``: the checker's cases as a list, and as files for code in any language."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from refimpl.cli import _reporting
+from refimpl.files.stored import printable
+
+command = typer.Typer(no_args_is_help=True, help="Test vectors for code in any language.")
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of the cases.")]
+
+
+@command.command("list")
+def list_() -> None:
+    """Name every case, with the parameters or methods that it needs."""
+    from refimpl import dtypes
+    from refimpl.conformance.collectives.cases import collective_cases
+    from refimpl.conformance.collectives.operators import operator_cases
+    from refimpl.conformance.loss.cases import loss_cases
+
+    print(f"{'loss':<30}{'rows':>6}  {'widths on 2 ranks':<19}needs")
+    for case in loss_cases(large=True):
+        problem = case.problem(dtypes.float32, 2)
+        needs = "--large" if case.elements else ", ".join(sorted(problem.needs))
+        widths = " + ".join(map(str, problem.widths))
+        print(f"  {case.name:<28}{len(problem.labels):>6}  {widths:<19}{needs}".rstrip())
+    for title, cases in {"collectives": collective_cases(), "operators": operator_cases()}.items():
+        print(f"\n{title:<57}needs")
+        for one in cases:
+            print(f"  {one.name:<55}{', '.join(one.methods)}")
+
+
+@command.command()
+def export(
+    folder: Folder,
+    ranks: _reporting.RankCounts = "2",
+    dtype: _reporting.Types = "float32",
+    cases: _reporting.Cases = None,
+) -> None:
+    """Write the loss cases into a new folder, as safetensors files and a JSON manifest."""
+    from refimpl import conformance
+
+    with _reporting.progress() as progress:
+        counts = _reporting.rank_counts(ranks)
+        ids = conformance.export_cases(
+            folder, ranks=counts, dtype=dtype, cases=cases or (), progress=progress
+        )
+    print(
+        f"Wrote {len(ids)} case{'s' * (len(ids) > 1)} to {printable(str(folder))}. Have your "
+        f"code write the results that manifest.json names, then run `refimpl cases verify` on it."
+    )
+
+
+@command.command()
+def verify(folder: Folder, strict: _reporting.Strict = False, json: _reporting.Json = None) -> None:
+    """Judge the results that your code wrote. A case with no result is reported as not run."""
+    from refimpl import conformance
+    from refimpl.conformance.vectors import MANIFEST
+
+    _reporting.check_json(json, [str(folder / MANIFEST)])
+    with _reporting.progress() as progress:
+        report = conformance.verify_cases(folder, strict=strict, progress=progress)
+    _reporting.finish(report, json)

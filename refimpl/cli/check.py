@@ -1,0 +1,55 @@
+"""``refimpl check``: run the cases on someone else's loss, collectives or operators."""
+
+from typing import Annotated
+
+import typer
+
+from refimpl.cli import _reporting
+
+
+def command(
+    candidate: Annotated[
+        str,
+        typer.Argument(
+            metavar="CANDIDATE",
+            help="FILE.py:NAME, MODULE:NAME, or a ready adapter: torch, megatron, refimpl, ...",
+        ),
+    ],
+    framework: Annotated[
+        str | None,
+        typer.Option(help="numpy (the default) or torch: the candidate's tensors and group."),
+    ] = None,
+    ranks: _reporting.RankCounts = "1,2,3,4",
+    dtype: _reporting.Types = "float32",
+    device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
+    cases: _reporting.Cases = None,
+    strict: _reporting.Strict = False,
+    large: Annotated[
+        bool, typer.Option("--large", help="Add the case whose shards pass 2^31 elements.")
+    ] = False,
+    timeout: Annotated[float, typer.Option(help="Seconds after which a case has hung.")] = 60.0,
+    json: _reporting.Json = None,
+) -> None:
+    """Find out whether a loss, a collective library or an operator is right, and if not, why.
+
+    A loss is a function `f(logits, labels, upstream, group, *, vocab_start, ...)` that runs on
+    every rank and returns `(loss, grad)`. Its keyword parameters say which options it has.
+    Collectives and operators are the methods of a class.
+    """
+    from refimpl import conformance
+
+    _reporting.check_json(json, [candidate])
+    with _reporting.progress() as progress:
+        report = conformance.check(
+            candidate,
+            framework=framework,
+            ranks=_reporting.rank_counts(ranks),
+            dtype=dtype,
+            device=device,
+            cases=cases or (),
+            strict=strict,
+            large=large,
+            timeout=timeout,
+            progress=progress,
+        )
+    _reporting.finish(report, json)

@@ -1,0 +1,39 @@
+"""Ready adapters, each written against a library's public interface. Copy one to start your own."""
+
+from typing import NamedTuple
+
+
+class Library(NamedTuple):
+    """What the adapters in one file need."""
+
+    framework: str
+    module: str
+    package: str
+
+
+LIBRARIES = {
+    "own": Library("numpy", "refimpl", "refimpl"),
+    "pytorch": Library("torch", "torch", "torch"),
+    "megatron": Library("torch", "megatron", "megatron-core"),
+    "liger": Library("torch", "liger_kernel", "liger-kernel"),
+    "paddle": Library("numpy", "paddle", "paddlepaddle"),
+}
+
+#: The names that ``check`` knows, and the file and the function or class of each.
+READY = {
+    "refimpl": ("own", "cross_entropy"),
+    "refimpl-group": ("own", "Group"),
+    "refimpl-operators": ("own", "Operators"),
+    "refimpl-torch": ("pytorch", "refimpl_autograd"),
+    "torch": ("pytorch", "cross_entropy"),
+    "torch-loss-parallel": ("pytorch", "loss_parallel"),
+    "torch-distributed": ("pytorch", "Distributed"),
+    "megatron": ("megatron", "cross_entropy"),
+    "megatron-fused": ("megatron", "fused"),
+    "megatron-operators": ("megatron", "Operators"),
+    "liger": ("liger", "cross_entropy"),
+    "liger-parallel": ("liger", "vocab_parallel"),
+    "liger-megatron": ("liger", "as_megatron"),
+    "paddle": ("paddle", "softmax_with_cross_entropy"),
+    "paddle-cross-entropy": ("paddle", "cross_entropy"),
+}

@@ -1,0 +1,164 @@
+"""Running the collective and operator cases on an adapter, and judging every byte."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from refimpl.conformance.collectives import mistakes
+from refimpl.conformance.collectives.cases import AdapterCase, collective_cases
+from refimpl.conformance.collectives.operators import operator_cases
+from refimpl.conformance.collectives.trial import Output, PerRank, Trial
+from refimpl.conformance.isolation.clock import Clock
+from refimpl.conformance.isolation.endings import NoAnswer
+from refimpl.conformance.isolation.messages import Reply, View
+from refimpl.conformance.report import Malformed, Mismatch, Result, Status, check_returned
+from refimpl.dtypes import Array
+from refimpl.errors import InvalidArgumentError
+from refimpl.spec.collectives import exact
+
+
+def adapter_cases(methods: Sequence[str]) -> dict[str, AdapterCase]:
+    """Return the cases for collectives, for operators or both: whichever ``methods`` has any of."""
+    families = [list(collective_cases()), list(operator_cases())]
+    cases = {
+        case.name: case
+        for family in families
+        if any(set(methods).intersection(case.methods) for case in family)
+        for case in family
+    }
+    if not cases:
+        known = dict.fromkeys(m for family in families for case in family for m in case.methods)
+        raise InvalidArgumentError(
+            f"a class adapts collectives or operators, and needs one of these methods: "
+            f"{', '.join(known)}; a loss is given as a function"
+        )
+    return cases
+
+
+class AdapterSuite:
+    """The collective and operator cases, for one adapter."""
+
+    def __init__(self, clock: Clock, methods: Sequence[str]) -> None:
+        self._clock, self._methods, self._cases = clock, methods, adapter_cases(methods)
+
+    def run(self, blank: Result) -> Result:
+        """Run the case's trials, the smallest first, up to the first that fails."""
+        case, used = self._cases[blank.name], 0.0
+        if missing := [method for method in case.methods if method not in self._methods]:
+            message = f"the adapter has no method {missing[0]}"
+            return replace(blank, status=Status.UNSUPPORTED, message=message)
+        for trial in case.trials(np.dtype(blank.dtype), blank.ranks):
+            try:
+                result = _judge(trial, self._clock.run(trial.requests), blank)
+            except Malformed as error:
+                result = blank.failing(str(error))
+            except NoAnswer as error:
+                result = error.outcome(blank)
+            if result.status is not Status.PASSED:
+                return replace(result, call=trial.title if result.status is Status.FAILED else "")
+            used = max(used, result.used or 0)
+        return replace(blank, status=Status.PASSED, used=used)
+
+    def explain(self, results: Sequence[Result]) -> list[Result]:
+        """Each failure was explained as it was found."""
+        return list(results)
+
+
+def _judge(trial: Trial, replies: Sequence[Reply], blank: Result) -> Result:
+    last = max(range(trial.ranks), key=lambda rank: replies[rank].began)
+    for rank, reply in enumerate(replies):
+        if trial.is_barrier and reply.ended < replies[last].began:
+            raise Malformed(f"rank {rank} left the barrier before rank {last} had come to it")
+    used = 0.0
+    for output in trial.outputs:
+        actual = _found(trial, output, replies)
+        pairs = [(r, a, e) for r, (a, e) in enumerate(zip(actual, output.expected, strict=True))]
+        held = {r: (exact(a), e) for r, a, e in pairs if a is not None and e is not None}
+        wrong = {rank: ~_agree(a, e, output.bound) for rank, (a, e) in held.items()}
+        if any(mask.any() for mask in wrong.values()):
+            mismatch, matches = _first(output, held, wrong), _matches(output, held, wrong)
+            return replace(blank, status=Status.FAILED, mismatches=(mismatch,), matches=matches)
+        if output.same_bits:
+            _check_bits(actual)
+        if np.any(output.bound):
+            errors = [np.abs(a - e) / np.maximum(output.bound, 1e-300) for a, e in held.values()]
+            used = max(used, float(np.max(errors)))
+    _check_the_rest(trial, replies)
+    return replace(blank, status=Status.PASSED, used=used)
+
+
+def _found(trial: Trial, output: Output, replies: Sequence[Reply]) -> PerRank:
+    if not isinstance(output.places, int):
+        views = zip(output.places, replies, strict=True)
+        return [view and view.of(reply.buffers) for view, reply in views]
+    returned = [one for one in trial.outputs if isinstance(one.places, int)]
+    for rank, reply in enumerate(replies):
+        shapes = {one.name: np.shape(one.expected[rank]) for one in returned}  # type: ignore[arg-type]
+        check_returned(rank, reply.value, **shapes)
+    return [reply.value[output.places] for reply in replies]
+
+
+def _agree(actual: Array, expected: Array, bound: Array | float) -> Array:
+    with np.errstate(all="ignore"):
+        near = np.abs(actual - expected) <= bound if np.any(bound) else False
+    return np.asarray((actual == expected) | near)
+
+
+def _first(
+    output: Output, held: dict[int, tuple[Array, Array]], wrong: dict[int, Array]
+) -> Mismatch:
+    rank = next(rank for rank, mask in wrong.items() if mask.any())
+    at, (actual, expected) = int(wrong[rank].argmax()), held[rank]
+    bound = float(np.broadcast_to(output.bound, actual.shape).flat[at])
+    counts = sum(int(w.sum()) for w in wrong.values()), sum(w.size for w in wrong.values())
+    values = expected.flat[at].item(), actual.flat[at].item()
+    return Mismatch(output.name, rank, None, at, *values, bound, *counts)
+
+
+def _matches(
+    output: Output, held: dict[int, tuple[Array, Array]], wrong: dict[int, Array]
+) -> tuple[str, ...]:
+    def gives(predicted: Array | None, actual: Array) -> bool:
+        fits = predicted is not None and predicted.shape == actual.shape
+        return fits and bool(_agree(actual, exact(predicted), output.bound).all())  # type: ignore[arg-type]
+
+    with np.errstate(all="ignore"):
+        for name, predicted in output.mistakes():
+            if all(gives(predicted[rank], actual) for rank, (actual, _) in held.items()):
+                return (name,)
+    tail = mistakes.of_a_tail([actual for actual, _ in held.values()], list(wrong.values()))
+    return (tail,) if tail else ()
+
+
+def _check_bits(actual: PerRank) -> None:
+    first, *others = (exact(array) for array in actual if array is not None)
+    for rank, other in enumerate(others, 1):
+        if (differs := np.flatnonzero(other != first)).size:
+            at = differs[0]
+            raise Malformed(
+                f"the ranks' results differ in their bits: element {at} is {first[at].item()!r} on "
+                f"rank 0 and {other[at].item()!r} on rank {rank}; all must add in the same order"
+            )
+
+
+def _check_the_rest(trial: Trial, replies: Sequence[Reply]) -> None:
+    """Outside the outputs, every byte must be as it was."""
+    for rank, (request, reply) in enumerate(zip(trial.requests, replies, strict=True)):
+        after = {name: buffer.copy() for name, buffer in reply.buffers.items()}
+        for output in trial.outputs:
+            if not isinstance(output.places, int) and (view := output.places[rank]):
+                view.of(after)[...] = view.of(request.buffers)
+        for name, before in request.buffers.items():
+            if (changed := np.flatnonzero(after[name] != before)).size:
+                arguments = (arg for call in request.calls for arg in call.args)
+                views = [arg for arg in arguments if isinstance(arg, View) and arg.buffer == name]
+                if not views:
+                    raise Malformed(f"rank {rank} wrote to memory that it was not given")
+                view = max(views, key=lambda view: list(view.shape))
+                at = int(changed[0]) - view.offset
+                if 0 <= at < np.prod(view.shape):
+                    raise Malformed(f"rank {rank} changed its input {name}, at element {at}")
+                raise Malformed(
+                    f"rank {rank} wrote outside {name}: at element {at} of {np.prod(view.shape)}"
+                )

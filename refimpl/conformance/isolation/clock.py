@@ -1,0 +1,53 @@
+"""How long to wait for a candidate, so that one which often hangs does not take hours."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from refimpl.conformance.isolation.endings import Abandoned, Hung, NoAnswer
+from refimpl.conformance.isolation.messages import Reply, Request
+from refimpl.conformance.isolation.team import Team
+
+#: Once a candidate has hung, a case gets this many times what the slowest so far took,
+SLOWEST_FACTOR = 10
+#: but at least these seconds, which shrink towards 1 as hangs pile up.
+LEAST_SECONDS = 5.0
+#: A number of ranks is given up after this many hangs in a row, if nothing ever returned on it.
+HOPELESS = 3
+
+
+class Clock:
+    """Runs requests on a team, each within a deadline."""
+
+    def __init__(self, team: Team, timeout: float) -> None:
+        self._team, self._timeout = team, timeout
+        self._slowest = 0.0
+        self._hangs: Counter[int] = Counter()
+        self._has_returned: set[int] = set()
+        self._cannot_start: set[int] = set()
+
+    def run(self, requests: Sequence[Request], patience: float = 1) -> list[Reply]:
+        """Return the replies, or raise ``NoAnswer``. ``patience`` multiplies the deadline."""
+        ranks = len(requests)
+        if ranks in self._cannot_start:
+            raise Abandoned(f"the candidate could not be started on {ranks} ranks", "")
+        if self._hangs[ranks] >= HOPELESS and ranks not in self._has_returned:
+            raise Abandoned(f"the first {HOPELESS} cases with this number of ranks all hung", "")
+        try:
+            self._team.start(ranks)
+        except NoAnswer:
+            self._cannot_start.add(ranks)
+            raise
+        seconds = self._timeout * patience
+        if self._hangs.total() and patience == 1:
+            least = max(1, LEAST_SECONDS - self._hangs.total() // 2)
+            seconds = min(seconds, max(least, round(SLOWEST_FACTOR * self._slowest)))
+        began = time.monotonic()
+        try:
+            replies = self._team.run(requests, seconds)
+        except Hung:
+            self._hangs[ranks] += 1
+            raise
+        self._slowest = max(self._slowest, time.monotonic() - began)
+        self._has_returned.add(ranks)
+        return replies

@@ -1,0 +1,1 @@
+"""Judging a loss: its cases, the bounds on rounding, and the catalogue of known mistakes."""

@@ -1,0 +1,213 @@
+"""The loss cases. A name, a type and a number of ranks always give the same problem.
+
+A case sets only the options that it is about, and has equal shards unless it is about those, so
+that a candidate with few features still meets most of them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import inf, nan
+from typing import Any
+
+from refimpl.conformance.loss import recipes as r
+from refimpl.conformance.loss.problem import Problem
+from refimpl.conformance.loss.recipes import Draft
+from refimpl.dtypes import DType
+from refimpl.sharding import shard_range
+
+Widths = Callable[[int], Sequence[int]]
+Recipe = Callable[[Draft], None]
+
+#: Around the vector widths, warps, tiles and blocks that kernels use.
+TILE_WIDTHS = (1, 3, 7, 8, 9, 31, 32, 33, 127, 128, 129, 255, 257, 1023, 1024, 1025, 2049, 4097)
+
+
+@dataclass(frozen=True)
+class LossCase:
+    """How to make a problem, and how to run it."""
+
+    name: str
+    widths: Widths
+    recipes: tuple[Recipe, ...]
+    options: dict[str, Any]
+    rows: int | None = None
+    #: Set where sound libraries differ: the note that is given in place of a failure.
+    lenient: str = ""
+    #: The right answer is an error, or NaN in the first row.
+    invalid: bool = False
+    #: The logits are columns of a wider array.
+    strided: bool = False
+    #: The rows are repeated until each shard has more than this many elements.
+    elements: int = 0
+
+    def problem(self, dtype: DType, ranks: int) -> Problem:
+        """Make the case's data."""
+        options = {k: v(ranks) if callable(v) else v for k, v in self.options.items()}
+        draft = Draft(self.name, dtype, self.widths(ranks), self.rows, options)
+        for recipe in self.recipes:
+            recipe(draft)
+        return draft.finish()
+
+
+def loss_cases(large: bool = False) -> list[LossCase]:
+    """Return every case, the simplest first. ``large`` adds the one that crosses 2^31 elements."""
+    cases = [*_values(), *_layouts(), *_options(), *_sizes(), *_matters_of_taste()]
+    if large:
+        # With 7 rows of an odd width, an index that wraps never lands on an equal element.
+        cases.append(_case("large", _each(65539), r.heavy_edges, rows=7, elements=2**31))
+    return cases
+
+
+def _values() -> Iterator[LossCase]:
+    yield _case("plain", _each(2), r.counting, rows=1)
+    yield _case("shard-edges", _each(5))
+    yield _case("every-label", _each(6), r.every_label, rows=53)
+    # Twice the same shape, for results that depend on the call before.
+    yield _case("random", _each(48))
+    yield _case("random-again", _each(48))
+    for recipe in (r.flat, r.tied, r.faint, r.spread, r.stepped, r.mistaken, r.underflowing):
+        yield _case(recipe.__name__, _each(24), recipe)
+    yield _case("confident", _each(3), r.confident, rows=12)
+    yield _case("ramps", _each(160), r.ramps)
+    yield _case("towers", _total(136), r.towers, rows=144)
+    yield _case("offset", _each(24), partial(r.shifted, by=[20, 60, 110]))
+    yield _case("negative", _each(24), partial(r.shifted, by=[-20, -60, -120]))
+    yield _case("very-negative", _each(24), partial(r.shifted, by=[-1000, -15000, -200000]))
+    yield _case("large-offset", _each(24), partial(r.shifted, by=[1000, 30000, 1e6]))
+    yield _case("masked", _each(24), r.masked)
+    yield _case("masked-by-lowest", _each(24), partial(r.masked, finite=True))
+    yield _case("masked-shard", _each(8), r.masked_shards)
+    yield _case("masked-tiles", _each(4200), r.masked_tiles, rows=4)
+    yield _case("upstream-ones", _each(24), partial(r.upstream, values=[1.0]))
+    yield _case("upstream-uniform", _each(24), partial(r.upstream, values=[-0.375]))
+    yield _case("upstream-range", _each(24), partial(r.upstream, values=[3e4, -1e-3, 0.7, -1e-9]))
+
+
+def _layouts() -> Iterator[LossCase]:
+    yield _case("uneven-shards", _uneven)
+    yield _case("uneven-by-one", lambda ranks: _split(8 * ranks + 1)(ranks))
+    yield _case("uneven-last-wider", lambda ranks: [4] * (ranks - 1) + [11])
+    yield _case("empty-first-shard", lambda ranks: [0, *[7] * (ranks - 1)] if ranks > 1 else [7])
+    yield _case("empty-last-shard", lambda ranks: [*[7] * (ranks - 1), 0] if ranks > 1 else [7])
+    yield _case("padded", _each(8), r.padding, vocab_size=_all_but(3, 8))
+    yield _case("padded-shard", _each(8), r.padding, vocab_size=lambda n: max(8 * n - 10, 3))
+    hostile = partial(r.padding, holding=[nan, inf, -inf])
+    yield _case("padded-with-nan", _each(8), hostile, vocab_size=_all_but(3, 8))
+    yield _case("ignored-rows", _each(8), r.ignoring)
+    yield _case("ignored-all", _each(8), partial(r.ignoring, every=1))
+    yield _case("ignore-index-negative", _each(8), r.ignoring, ignore_index=-1)
+    yield _case("ignore-index-zero", _each(8), r.ignoring, ignore_index=0)
+    yield _case("ignore-index-last", _each(8), r.ignoring, ignore_index=_all_but(1, 8))
+    yield _case("ignore-index-beyond", _each(8), r.ignoring, ignore_index=100000)
+
+
+def _options() -> Iterator[LossCase]:
+    padded: dict[str, Any] = {"vocab_size": _all_but(3, 8)}
+    kinds: dict[str, dict[str, Any]] = {
+        "smoothing": {},
+        "smoothing-others": {"smoothing": "others"},
+    }
+    for name, kind in kinds.items():
+        smooth = partial(_case, label_smoothing=0.1, **kind)
+        yield smooth(name, _each(6))
+        yield smooth(f"{name}-strong", _each(33), label_smoothing=0.75)
+        yield smooth(f"{name}-slight", _each(6), label_smoothing=0.001)
+        yield smooth(f"{name}-underflow", _each(6), r.underflowing)
+        yield smooth(f"{name}-offset", _each(6), partial(r.shifted, by=[50, -50]))
+        yield smooth(f"{name}-uneven", _uneven)
+        yield smooth(f"{name}-padded", _each(8), r.padding, **padded)
+        yield smooth(f"{name}-ignored", _each(6), r.ignoring)
+        yield smooth(f"{name}-weighted", _each(6), r.weighted)
+        yield smooth(f"{name}-wide", _each(4099), rows=3)
+
+    larger = partial(r.scaled, by=8)
+    singles: dict[str, tuple[Recipe, dict[str, Any]]] = {
+        "z-loss": (partial(r.shifted, by=[0, 12, -25]), {"z_loss": 0.01}),
+        "softcap": (larger, {"softcap": 30.0}),
+        "scale": (larger, {"logit_scale": 0.3}),
+        "class-weight": (r.weighted, {}),
+    }
+    for name, (recipe, options) in singles.items():
+        yield _case(name, _each(9), recipe, **options)
+        yield _case(f"{name}-ignored", _each(9), recipe, r.ignoring, **options)
+        yield _case(f"{name}-padded", _each(8), recipe, r.padding, **padded, **options)
+        yield _case(f"{name}-uneven", _uneven, recipe, **options)
+        if name != "class-weight":
+            yield _case(f"{name}-smoothing", _each(9), recipe, label_smoothing=0.2, **options)
+    yield _case("z-loss-slight", _each(9), z_loss=1e-4)
+    yield _case("z-loss-weighted", _each(9), r.weighted, z_loss=0.01)
+    yield _case("z-loss-softcap", _each(9), larger, z_loss=0.01, softcap=10.0)
+    yield _case("softcap-saturated", _each(9), partial(r.scaled, by=500), softcap=5.0)
+    yield _case("softcap-scale", _each(9), softcap=5.0, logit_scale=2.5)
+    yield _case("scale-up", _each(9), larger, logit_scale=8.0)
+    yield _case("scale-negative", _each(9), r.stepped, logit_scale=-1.5)
+    for reduction in ("sum", "mean"):
+        yield _case(reduction, _each(9), reduction=reduction)
+        yield _case(f"{reduction}-ignored", _each(9), r.ignoring, reduction=reduction)
+        yield _case(f"{reduction}-weighted", _each(9), r.weighted, r.ignoring, reduction=reduction)
+    yield _case(
+        "everything", _uneven, r.weighted, r.ignoring, r.padding,
+        vocab_size=lambda ranks: sum(_uneven(ranks)) - 1, ignore_index=2, label_smoothing=0.15,
+        smoothing="others", z_loss=0.01, softcap=6.0, logit_scale=1.5, reduction="mean",
+    )  # fmt: skip
+
+
+def _sizes() -> Iterator[LossCase]:
+    for width in TILE_WIDTHS:
+        yield _case(f"width-{width}", _each(width), r.heavy_edges)
+    yield _case("width-32769", _each(32769), r.heavy_edges, rows=4)
+    yield _case("rows-1031", _each(5), rows=1031)
+    yield _case("rows-65539", _each(2), rows=65539)  # More than a CUDA grid's second axis holds.
+    yield _case("long-tail", _total(32000), r.long_tail, rows=2)
+    yield _case("vocab-32000", _total(32000), r.heavy_edges, rows=5)
+    yield _case("vocab-50257", _split(50257), r.heavy_edges, rows=3)
+    yield _case("vocab-50257-padded", _total(50304), r.padding, rows=3, vocab_size=50257)
+    yield _case("vocab-128256", _total(128256), r.faint, rows=2)
+    yield _case("vocab-262144", _total(262144), r.heavy_edges, rows=3)
+
+
+def _matters_of_taste() -> Iterator[LossCase]:
+    """Inputs on which sound libraries differ. They come last, since some poison a GPU."""
+    yield _case("strided", _each(9), strided=True, lenient="needs contiguous logits")
+    yield _case("labels-int32", _each(9), r.narrow_labels, lenient="needs int64 labels")
+    yield _case("no-rows", _each(9), rows=0, lenient="needs at least one row")
+    yield _case("lowest", _each(9), r.lowest, lenient="fails on rows near the type's lowest number")
+    yield _case(
+        "ignored-nan", _each(9), partial(r.ignoring, holding=[nan, inf, -inf]),
+        lenient="lets NaN or infinity in an ignored row reach the result",
+    )  # fmt: skip
+    yield _case(
+        "mean-of-nothing", _each(9), partial(r.ignoring, every=1), reduction="mean",
+        lenient="does not give 0 for the mean of no rows",
+    )  # fmt: skip
+    stray = partial(_case, rows=2, invalid=True, lenient="does not refuse a label out of range")
+    yield stray("label-too-large", _each(4), r.stray_label)
+    yield stray("label-negative", _each(4), partial(r.stray_label, negative=True))
+
+
+def _case(name: str, widths: Widths, *recipes: Recipe, **settings: Any) -> LossCase:
+    """``settings`` are the fields of ``LossCase``, and the options of the loss."""
+    fields = {k: settings.pop(k) for k in LossCase.__dataclass_fields__ if k in settings}
+    return LossCase(name, widths, recipes, settings, **fields)
+
+
+def _each(width: int) -> Widths:
+    return lambda ranks: [width] * ranks
+
+
+def _total(columns: int) -> Widths:
+    """Equal shards that hold at least ``columns`` together."""
+    return lambda ranks: [-(-columns // ranks)] * ranks
+
+
+def _split(columns: int) -> Widths:
+    return lambda ranks: [len(range(*shard_range(columns, rank, ranks))) for rank in range(ranks)]
+
+
+def _uneven(ranks: int) -> list[int]:
+    return [(9, 4, 1, 17, 6)[rank % 5] for rank in range(ranks)]
+
+
+def _all_but(missing: int, width: int) -> Callable[[int], int]:
+    return lambda ranks: width * ranks - missing

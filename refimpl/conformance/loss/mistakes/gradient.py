@@ -1,0 +1,152 @@
+"""Mistakes in the backward pass alone."""
+
+import numpy as np
+
+from refimpl import dtypes
+from refimpl.conformance.loss.steps import Steps, step
+from refimpl.dtypes import Array
+
+
+class UpstreamUnused(Steps):
+    """Upstream gradient not applied."""
+
+    @step
+    def g(self) -> Array:
+        return np.ones(self.y.shape) / self.divisor
+
+
+class UpstreamOfFirstRow(Steps):
+    """First row's upstream gradient used for every row."""
+
+    @step
+    def g(self) -> Array:
+        return super().g[:1]
+
+
+class UpstreamAveraged(Steps):
+    """Mean of the upstream gradient used for every row."""
+
+    @step
+    def g(self) -> Array:
+        return np.asarray(super().g.mean(keepdims=True))
+
+
+class UpstreamUnsigned(Steps):
+    """Sign of the upstream gradient lost."""
+
+    @step
+    def g(self) -> Array:
+        return np.abs(super().g)
+
+
+class UpstreamOnSoftmaxOnly(Steps):
+    """Upstream gradient applied to the softmax but not to the one-hot term."""
+
+    @step
+    def row_grad(self) -> Array:
+        return ((self.mass + self.z_loss_mass) * self.p * self.g - self.q) * self.slope
+
+
+class Negated(Steps):
+    """Gradient has the wrong sign."""
+
+    @step
+    def g(self) -> Array:
+        return -super().g
+
+
+class TimesRanks(Steps):
+    """Gradient multiplied by the number of ranks, as by a backward all-reduce."""
+
+    @step
+    def g(self) -> Array:
+        return super().g * len(self.shards)
+
+
+class OverRanks(Steps):
+    """Gradient divided by the number of ranks."""
+
+    @step
+    def g(self) -> Array:
+        return super().g / len(self.shards)
+
+
+class OverRows(Steps):
+    """Gradient divided by the number of rows, although the loss is not a mean."""
+
+    @step
+    def g(self) -> Array:
+        return super().g / len(self.y)
+
+
+class NoOneHot(Steps):
+    """One-hot term missing from the gradient."""
+
+    @step
+    def q(self) -> Array:
+        return self.off * self.weight
+
+
+class NoSoftmax(Steps):
+    """Softmax term missing from the gradient."""
+
+    @step
+    def p(self) -> Array:
+        return np.zeros(self.x.shape)
+
+
+class NotNormalised(Steps):
+    """Gradient uses the exponentials without dividing by their sum."""
+
+    @step
+    def p(self) -> Array:
+        return self.terms
+
+
+class SmallProbabilitiesDropped(Steps):
+    """Small probabilities dropped from the gradient."""
+
+    variants = (2.0**-12, 1e-5, 1e-6, 1e-7, 1e-8)
+
+    @step
+    def p(self) -> Array:
+        p = super().p
+        return np.where(p < self.variant, 0, p)
+
+
+class GradientInBfloat16(Steps):
+    """Gradient rounded to bfloat16."""
+
+    @step
+    def grad(self) -> Array:
+        return self.rounded(super().grad, dtypes.bfloat16)
+
+
+class GradientInFloat16(Steps):
+    """Gradient rounded to float16."""
+
+    @step
+    def grad(self) -> Array:
+        return self.rounded(super().grad, dtypes.float16)
+
+
+class NarrowSoftmax(Steps):
+    """Softmax saved for the backward pass in a 16-bit type."""
+
+    variants = (dtypes.bfloat16, dtypes.float16)
+
+    @step
+    def p(self) -> Array:
+        return self.rounded(super().p, self.variant)
+
+
+class Truncated(Steps):
+    """Gradient truncated to its 16-bit type instead of rounded to nearest."""
+
+    @step
+    def grad(self) -> Array:
+        exact = self.rounded(super().grad)
+        nearest = exact.astype(self.problem.logits.dtype)
+        too_far = np.abs(nearest.astype(np.float64)) > np.abs(exact)
+        inner = np.nextafter(nearest, np.zeros_like(nearest))
+        return np.where(too_far, inner, nearest).astype(np.float64)

@@ -1,0 +1,187 @@
+"""Mistakes in the maximum, the exponentials and their sum."""
+
+import numpy as np
+
+from refimpl import dtypes
+from refimpl.conformance.loss.steps import Steps, row_sum, step
+from refimpl.dtypes import Array
+
+
+class ShardSoftmax(Steps):
+    """Softmax taken over the shard alone."""
+
+    @step
+    def top(self) -> Array:
+        return np.asarray(self.z[:, self.mine].max(axis=1, keepdims=True, initial=-np.inf))
+
+    @step
+    def total(self) -> Array:
+        return row_sum(self.terms[:, self.mine])
+
+
+class SumNotReduced(Steps):
+    """Sum of exponentials not reduced across ranks."""
+
+    @step
+    def total(self) -> Array:
+        return row_sum(self.terms[:, self.mine])
+
+
+class MaxNotReduced(Steps):
+    """Maximum not reduced across ranks, so the shards' sums have different scales."""
+
+    @step
+    def terms(self) -> Array:
+        shards = [self.z[:, shard] for shard in self.shards]
+        return np.hstack(
+            [np.exp(z - z.max(axis=1, keepdims=True, initial=-np.inf)) for z in shards]
+        )
+
+    @step
+    def picked(self) -> Array:
+        return row_sum(np.where(self.hit, np.log(self.terms), 0))
+
+
+class SumAveraged(Steps):
+    """Sum of exponentials averaged over the ranks."""
+
+    @step
+    def total(self) -> Array:
+        return super().total / len(self.shards)
+
+
+class NoMax(Steps):
+    """Maximum not subtracted before the exponential."""
+
+    @step
+    def top(self) -> Array:
+        return np.zeros(self.y.shape)
+
+    @step
+    def terms(self) -> Array:
+        return self.rounded(super().terms)
+
+
+class MaxStartsAtZero(Steps):
+    """Running maximum starts at 0 instead of -inf."""
+
+    @step
+    def top(self) -> Array:
+        return np.maximum(super().top, 0)
+
+    @step
+    def terms(self) -> Array:
+        return self.rounded(super().terms)
+
+
+class MaxStartsAtSentinel(Steps):
+    """Running maximum starts at a finite sentinel instead of -inf."""
+
+    variants = (-1e4, -65504.0)
+
+    @step
+    def top(self) -> Array:
+        return np.asarray(np.maximum(super().top, self.variant))
+
+    @step
+    def terms(self) -> Array:
+        return self.rounded(super().terms)
+
+
+class MaximaSummed(Steps):
+    """Ranks' maxima summed instead of compared."""
+
+    @step
+    def top(self) -> Array:
+        return np.sum([self.z[:, s].max(axis=1, initial=-np.inf) for s in self.shards], 0)[:, None]
+
+    @step
+    def terms(self) -> Array:
+        return self.rounded(super().terms)
+
+
+class MaskedShard(Steps):
+    """A shard that is all -inf gives NaN, from -inf minus its own maximum."""
+
+    @step
+    def total(self) -> Array:
+        masked = [np.isneginf(self.z[:, s]).all(axis=1) for s in self.shards if s.start < s.stop]
+        return np.where(np.any(masked, axis=0)[:, None], np.nan, super().total)
+
+
+class LastColumnDropped(Steps):
+    """Last column of each shard left out of the sum."""
+
+    @step
+    def total(self) -> Array:
+        return super().total - row_sum(self.terms[:, [shard.stop - 1 for shard in self.shards]])
+
+
+class TailDropped(Steps):
+    """Columns after the last whole vector or tile left out of the sum."""
+
+    variants = (2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096)
+
+    @step
+    def total(self) -> Array:
+        whole = [width - width % self.variant for width in self.problem.widths]
+        return row_sum(self.terms[:, self.local < np.repeat(whole, self.problem.widths)])
+
+
+class TailFilledWithZeros(Steps):
+    """Last vector or tile filled with 0 instead of -inf."""
+
+    variants = (4, 8, 16, 32, 64, 128, 256, 1024, 4096)
+
+    @step
+    def total(self) -> Array:
+        filled = sum(-width % self.variant for width in self.problem.widths)
+        return super().total + (filled * np.exp(-self.top) if filled else 0)
+
+
+class NarrowExponentials(Steps):
+    """Exponentials stored in a 16-bit type."""
+
+    variants = (dtypes.bfloat16, dtypes.float16)
+
+    @step
+    def terms(self) -> Array:
+        return self.rounded(super().terms, self.variant)
+
+
+class NarrowLogits(Steps):
+    """Logits rounded to a narrower type first."""
+
+    variants = (dtypes.bfloat16, dtypes.float16, dtypes.float32)
+
+    @step
+    def z(self) -> Array:
+        return self.rounded(super().z, self.variant)
+
+
+class EpsilonInSum(Steps):
+    """An epsilon added to the sum of exponentials."""
+
+    variants = (1e-6, 1e-5, 1e-4)
+
+    @step
+    def total(self) -> Array:
+        return np.asarray(super().total + self.variant)
+
+
+class LogOfSoftmax(Steps):
+    """Loss taken as the logarithm of a probability that underflows."""
+
+    @step
+    def nll(self) -> Array:
+        return np.asarray(-np.log(self.rounded(np.exp(-super().nll))))
+
+
+class EpsilonInLog(Steps):
+    """An epsilon added to the target's probability, which caps the loss."""
+
+    variants = (1e-6, 1e-7, 1e-8, 1e-9, 1e-10, 1e-12, 1e-20, 1e-30)
+
+    @step
+    def nll(self) -> Array:
+        return np.asarray(-np.log(np.exp(-super().nll) + self.variant))

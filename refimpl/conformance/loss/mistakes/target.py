@@ -1,0 +1,151 @@
+"""Mistakes in finding the target, and in ignoring rows."""
+
+import numpy as np
+
+from refimpl.conformance.loss.steps import Steps, row_sum, step
+from refimpl.dtypes import Array
+
+
+class FirstColumnDisowned(Steps):
+    """Target missed in a shard's first column (> for >=)."""
+
+    @step
+    def hit(self) -> Array:
+        return super().hit & (self.local > 0)
+
+
+class LastColumnDisowned(Steps):
+    """Target missed in a shard's last column."""
+
+    @step
+    def hit(self) -> Array:
+        return super().hit & ~np.isin(self.columns, [shard.stop - 1 for shard in self.shards])
+
+
+class EndIncluded(Steps):
+    """Target just past a shard's end claimed by that shard too (<= for <)."""
+
+    @step
+    def hit(self) -> Array:
+        last = np.isin(self.columns, [shard.stop - 1 for shard in self.shards])
+        return np.asarray(super().hit | (last & (self.columns + 1 == self.y)))
+
+
+class StartNotSubtracted(Steps):
+    """Global label used as an index into the shard."""
+
+    @step
+    def hit(self) -> Array:
+        return np.asarray(self.local == self.y)
+
+
+class StartAssumed(Steps):
+    """Shard assumed to start at rank * width, although shards are uneven."""
+
+    @step
+    def hit(self) -> Array:
+        ids = [rank * width + np.arange(width) for rank, width in enumerate(self.problem.widths)]
+        return np.asarray(np.concatenate(ids) == self.y)
+
+
+class EveryRankOwns(Steps):
+    """Every rank takes label % width for the target."""
+
+    @step
+    def hit(self) -> Array:
+        return np.asarray(
+            self.local == self.y % np.repeat(self.problem.widths, self.problem.widths)
+        )
+
+
+class StandInNotMasked(Steps):
+    """Ranks that do not own the target use their column 0 in its place."""
+
+    @step
+    def hit(self) -> Array:
+        owners = [(shard.start <= self.y) & (self.y < shard.stop) for shard in self.shards]
+        owned = np.repeat(np.hstack(owners), self.problem.widths, axis=1)
+        return np.where(owned, super().hit, self.local == 0)
+
+
+class ClampedNotMasked(Steps):
+    """Ranks that do not own the target use their nearest column in its place."""
+
+    @step
+    def hit(self) -> Array:
+        nearest = [np.clip(self.y, shard.start, shard.stop - 1) for shard in self.shards]
+        return np.asarray(
+            self.columns == np.repeat(np.hstack(nearest), self.problem.widths, axis=1)
+        )
+
+
+class TargetNotReduced(Steps):
+    """Target's logit not reduced across ranks."""
+
+    @step
+    def picked(self) -> Array:
+        return row_sum(np.where(self.hit & self.is_mine, self.z - self.top, 0))
+
+
+class TargetNotShifted(Steps):
+    """Maximum subtracted from the sum but not from the target's logit."""
+
+    @step
+    def picked(self) -> Array:
+        return super().picked + self.top
+
+
+class TargetByProduct(Steps):
+    """Target picked by multiplying with a one-hot row, so a masked logit gives NaN."""
+
+    @step
+    def picked(self) -> Array:
+        return row_sum(self.hit * (self.z - self.top))
+
+
+class LossSummedOverRanks(Steps):
+    """Loss summed over the ranks, which each had all of it."""
+
+    @step
+    def loss(self) -> Array:
+        return super().loss * len(self.shards)
+
+
+class IgnoredLoss(Steps):
+    """Ignored rows keep a loss."""
+
+    @step
+    def loss(self) -> Array:
+        return self.row_loss
+
+
+class IgnoredGradient(Steps):
+    """Ignored rows keep a gradient."""
+
+    @step
+    def grad(self) -> Array:
+        return np.where(self.live, self.row_grad, 0)
+
+
+class NothingIgnored(Steps):
+    """No row is ever ignored."""
+
+    @step
+    def kept(self) -> Array:
+        return np.ones(self.y.shape, bool)
+
+
+class OnlyNegativeIgnored(Steps):
+    """Only negative labels are ignored, whatever ignore_index is."""
+
+    @step
+    def kept(self) -> Array:
+        return self.y >= 0
+
+
+class IgnoreIndexFixed(Steps):
+    """The ignored label is always -100, whatever ignore_index is."""
+
+    @step
+    def kept(self) -> Array:
+        return np.asarray(self.y != -100)

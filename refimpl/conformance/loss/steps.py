@@ -1,0 +1,191 @@
+"""A right loss in small named steps, as one rank computes it. Each known mistake replaces a step.
+
+It works in float64 and can see every shard, so a sum over all columns stands for an all-reduce.
+"""
+
+from functools import cached_property as step
+from typing import Any, ClassVar
+
+import numpy as np
+
+from refimpl import dtypes
+from refimpl.conformance.loss.problem import Problem
+from refimpl.dtypes import Array
+
+__all__ = ["Steps", "row_sum", "step"]
+
+
+def row_sum(values: Array) -> Array:
+    """Sum each row, keeping the axis."""
+    return np.asarray(values.sum(axis=1, keepdims=True))
+
+
+class Steps:
+    """The loss and gradient of one rank. A value that belongs to a row has shape ``[rows, 1]``."""
+
+    #: For a mistake with a parameter, such as a tile's size, the values to try.
+    variants: ClassVar[tuple[Any, ...]] = (None,)
+
+    def __init__(self, problem: Problem, rank: int, variant: Any = None) -> None:
+        self.problem, self.rank, self.variant = problem, rank, variant
+        self.shards, self.mine = problem.shards, problem.shards[rank]
+        self.x, self.y = problem.logits.astype(np.float64), problem.labels[:, None]
+        self.columns = np.arange(self.x.shape[1])
+        #: Which columns this rank holds, and each column's place in its own shard.
+        self.is_mine = (self.columns >= self.mine.start) & (self.columns < self.mine.stop)
+        self.local = np.concatenate([np.arange(width) for width in problem.widths])
+        self.real = dtypes.compute_dtype(problem.logits.dtype)
+        self.alpha, self.z_loss = problem.option("label_smoothing"), problem.option("z_loss")
+        self.scale, self.cap = problem.option("logit_scale"), problem.option("softcap")
+        self.others = problem.option("smoothing") == "others"
+
+    def answer(self) -> tuple[Array, Array]:
+        """Return this rank's loss, and the gradient of its shard."""
+        with np.errstate(all="ignore"):
+            reduced = self.problem.option("reduction") != "none"
+            loss = self.loss.sum() / self.divisor if reduced else self.loss[:, 0]
+            return np.asarray(loss), self.grad[:, self.mine]
+
+    def rounded(self, values: Array, dtype: Any = None) -> Array:
+        """Round to ``dtype``, or to the type in which a real kernel would compute."""
+        return values.astype(dtype or self.real).astype(np.float64)
+
+    # The softmax
+
+    @step
+    def live(self) -> Array:
+        return self.columns < self.problem.classes
+
+    @step
+    def capped(self) -> Array:
+        z = self.scale * self.x
+        return np.asarray(self.cap * np.tanh(z / self.cap) if self.cap else z)
+
+    @step
+    def z(self) -> Array:
+        return np.where(self.live, self.capped, -np.inf)
+
+    @step
+    def top(self) -> Array:
+        return np.asarray(self.z.max(axis=1, keepdims=True))
+
+    @step
+    def terms(self) -> Array:
+        return np.asarray(np.exp(self.z - self.top))
+
+    @step
+    def total(self) -> Array:
+        return row_sum(self.terms)
+
+    @step
+    def p(self) -> Array:
+        return self.terms / self.total
+
+    @step
+    def log_p(self) -> Array:
+        return np.asarray(self.z - self.top - np.log(self.total))
+
+    @step
+    def lse(self) -> Array:
+        return np.asarray(self.top + np.log(self.total))
+
+    # The target
+
+    @step
+    def kept(self) -> Array:
+        return self.problem.kept[:, None]
+
+    @step
+    def hit(self) -> Array:
+        """The columns that their ranks take for the target."""
+        return np.asarray(self.columns == self.y)
+
+    @step
+    def picked(self) -> Array:
+        """The target's logit, less the maximum."""
+        return row_sum(np.where(self.hit, self.z - self.top, 0))
+
+    @step
+    def nll(self) -> Array:
+        return np.asarray(np.log(self.total) - self.picked)
+
+    @step
+    def weight(self) -> Array:
+        return np.pad(self.problem.weight, (0, len(self.columns) - self.problem.classes), "edge")
+
+    @step
+    def target_weight(self) -> Array:
+        return np.asarray(self.weight[np.clip(self.y, 0, len(self.columns) - 1)])
+
+    # Smoothing
+
+    @step
+    def smoothed(self) -> Array:
+        """The columns over which smoothing is summed."""
+        return self.live
+
+    @step
+    def classes(self) -> int:
+        return int(self.smoothed.sum())
+
+    @step
+    def off(self) -> float:
+        """The probability that every class is given."""
+        return float(self.alpha / max(self.classes - self.others, 1))
+
+    @step
+    def on(self) -> float:
+        """What the target is given besides."""
+        return float(1 - self.off * self.classes)
+
+    @step
+    def smoothing_loss(self) -> Array:
+        return -self.off * row_sum(np.where(self.smoothed, self.weight * self.log_p, 0))
+
+    # The loss
+
+    @step
+    def row_loss(self) -> Array:
+        loss = self.on * self.target_weight * self.nll
+        loss = loss + self.smoothing_loss if self.alpha else loss
+        return loss + self.z_loss * self.lse**2 if self.z_loss else loss
+
+    @step
+    def loss(self) -> Array:
+        return np.where(self.kept, self.row_loss, 0)
+
+    @step
+    def divisor(self) -> float:
+        mean = self.problem.option("reduction") == "mean"
+        return float(self.target_weight[self.kept].sum() or np.inf) if mean else 1.0
+
+    # The gradient
+
+    @step
+    def q(self) -> Array:
+        return self.on * self.target_weight * self.hit + self.off * self.weight
+
+    @step
+    def mass(self) -> Array:
+        spread = (1 - self.on) * self.weight[self.smoothed].mean() if self.alpha else 0
+        return self.on * self.target_weight + spread
+
+    @step
+    def z_loss_mass(self) -> Array | float:
+        return 2 * self.z_loss * self.lse if self.z_loss else 0.0
+
+    @step
+    def slope(self) -> Array | float:
+        return self.scale * (1 - (self.capped / self.cap) ** 2 if self.cap else 1.0)  # type: ignore[no-any-return]
+
+    @step
+    def g(self) -> Array:
+        return self.problem.upstream.astype(np.float64).reshape(-1, 1) / self.divisor
+
+    @step
+    def row_grad(self) -> Array:
+        return ((self.mass + self.z_loss_mass) * self.p - self.q) * self.slope * self.g
+
+    @step
+    def grad(self) -> Array:
+        return np.where(self.kept & self.live, self.row_grad, 0)

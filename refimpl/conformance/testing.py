@@ -1,0 +1,57 @@
+"""The cases as tests in someone else's pytest suite."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from refimpl.conformance.report import Result, Status
+from refimpl.conformance.selection import Types, rank_counts
+from refimpl.conformance.session import DEFAULT_RANKS, DEFAULT_TIMEOUT, Session, plan
+from refimpl.conformance.wording import describe_result
+
+
+def case_tests(
+    candidate: object,
+    *,
+    framework: str | None = None,
+    ranks: int | Iterable[int] = DEFAULT_RANKS,
+    dtype: Types = "float32",
+    device: str = "cpu",
+    cases: str | Iterable[str] = (),
+    strict: bool = False,
+    large: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Callable[..., None]:
+    """Return a pytest function with one test for each case: ``test_loss = case_tests(my_loss)``.
+
+    The arguments are those of :func:`check`. An unsupported case is skipped, and a note is a
+    warning. The ranks start with the first test, and serve all the others.
+    """
+    import pytest
+
+    counts = rank_counts(ranks)
+    start = functools.partial(Session, candidate, framework, device, strict, timeout, counts[0])
+    if isinstance(candidate, str):  # Only loading it tells a loss from an adapter.
+        with start() as session:
+            methods = session.methods
+    else:
+        methods = dir(candidate) if inspect.isclass(candidate) else None
+    blanks = plan(methods, counts, dtype, cases, large)
+    running: list[Session] = []
+
+    @pytest.mark.parametrize("case", blanks, ids=[blank.id for blank in blanks])
+    def test(case: Result, request: Any) -> None:
+        if not running:
+            running.append(start())
+            request.node.parent.addfinalizer(lambda: running.pop().close())
+        (result,) = running[0].explain([running[0].run(case)])
+        if result.status in (Status.FAILED, Status.NOT_RUN):
+            pytest.fail(describe_result(result), pytrace=False)
+        if result.status is Status.UNSUPPORTED:
+            pytest.skip(result.message)
+        for note in result.notes:
+            warnings.warn(f"{result.id}: {note}", stacklevel=1)
+
+    return test
