@@ -16,7 +16,7 @@ from refimpl.errors import (
     RaceError,
     RefimplError,
 )
-from refimpl.launch import spawn
+from refimpl.launch import init, spawn
 from refimpl.sharding import shard_range
 
 __version__ = "0.1.0"
@@ -33,6 +33,7 @@ __all__ = [
     "Task",
     "Tensor",
     "debug",
+    "init",
     "open_device",
     "ops",
     "shard_range",

@@ -21,6 +21,9 @@ from refimpl.errors import PeerFailedError, RefimplError
 if TYPE_CHECKING:
     from refimpl.comm.world import World
 
+#: What the store can tell of a rank whose connection has ended.
+VANISHED = "was killed, crashed or was cut off"
+
 _LOG = "news"
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 2.0
@@ -55,6 +58,10 @@ class News(NamedTuple):
         with contextlib.suppress(RefimplError):
             store.post(_LOG, bytes(self))
 
+    def post_when_gone(self, store: Store) -> contextlib.AbstractContextManager[object]:
+        """Have the store tell all ranks when this process dies, or leaves a ``with`` block."""
+        return store.post_when_gone(_LOG, bytes(self))
+
     @staticmethod
     def read(store: Store, number: int, timeout: float) -> News | None:
         """Return the item with this number, counting from 1, if it is posted in time."""
@@ -77,9 +84,8 @@ class Listener:
     def __init__(self, world: World) -> None:
         self._world = world
         self._stopping = False
-        gone = News(world.rank, "was killed, crashed or was cut off", {})
         self._last_words = contextlib.ExitStack()
-        self._last_words.enter_context(world.store.post_when_gone(_LOG, bytes(gone)))
+        self._last_words.enter_context(News(world.rank, VANISHED, {}).post_when_gone(world.store))
         self._thread = threading.Thread(target=self._follow, name="refimpl news", daemon=True)
         self._thread.start()
 

@@ -1,6 +1,7 @@
 """The store over TCP: one process serves it, and every rank connects to that."""
 
 import contextlib
+import copy
 import hmac
 import os
 import socket
@@ -45,6 +46,7 @@ class TCPStore(Store):
         # Each request in flight has a connection to itself, so no thread waits behind another.
         self._idle: list[socket.socket] = []
         self._closed = False
+        self._loss: Exception | None = None
         self._server = None
         if is_server:
             from refimpl.comm.store_server import StoreServer  # asyncio is slow to import.
@@ -124,6 +126,8 @@ class TCPStore(Store):
     def _connection(self) -> socket.socket:
         if self._closed:
             raise InvalidArgumentError(f"this end of {self} is closed")
+        if self._loss:  # A rank that is unwinding must not wait for a dead link at every step.
+            raise copy.copy(self._loss)
         try:
             return self._idle.pop()
         except IndexError:
@@ -183,7 +187,8 @@ class TCPStore(Store):
 
     def _lost(self, error: OSError) -> Exception:
         kind = CommTimeoutError if isinstance(error, TimeoutError) else PeerFailedError
-        return kind(f"lost {self}: {self._served_by} has ended or cannot be reached ({error})")
+        self._loss = kind(f"lost {self}: {self._served_by} has ended or is out of reach ({error})")
+        return copy.copy(self._loss)
 
 
 def _listen(host: str, port: int) -> socket.socket:

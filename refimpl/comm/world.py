@@ -26,7 +26,7 @@ POLL_SECONDS = 0.05
 SET_UP_SECONDS = 60.0
 _ABORT_SECONDS = 5.0
 
-_current: ContextVar[World] = ContextVar("refimpl world")
+_current: ContextVar[World | None] = ContextVar("refimpl world", default=None)
 
 
 class World:
@@ -186,11 +186,12 @@ class World:
     @contextmanager
     def as_current(self) -> Iterator[None]:
         """Make this the calling thread's world inside a ``with`` block."""
-        token = _current.set(self)
+        previous = _current.get()
+        _current.set(self)
         try:
             yield
         finally:
-            _current.reset(token)
+            _current.set(previous)  # No token: a notebook's later cell may be in another context.
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -199,11 +200,16 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return listed + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
 
 
+def in_world() -> bool:
+    """Tell whether the calling thread is a rank."""
+    world = _current.get()
+    return world is not None and not world.device.closed
+
+
 def current_world() -> World:
     """Return the world of the rank that is running."""
-    try:
-        return _current.get()
-    except LookupError:
+    if (world := _current.get()) is None:
         raise InvalidArgumentError(
             "this thread is not a rank; run it under refimpl.spawn or refimpl.init"
-        ) from None
+        )
+    return world

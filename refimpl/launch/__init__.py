@@ -1,5 +1,6 @@
-"""Starting ranks, and choosing their back end."""
+"""Starting ranks, joining those that a launcher started, and choosing their back end."""
 
+from refimpl.launch.init import init
 from refimpl.launch.spawn import spawn
 
-__all__ = ["spawn"]
+__all__ = ["init", "spawn"]

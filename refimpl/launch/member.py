@@ -59,7 +59,7 @@ def membership(seat: Seat, store: Store, backend: str, deadlines: Deadlines) -> 
         cleanup.callback(world.close)
         try:
             listener = cleanup.enter_context(Listener(world))
-            cards = _introduce(world, _Card(backend, seat.size, _machine(), gpu))
+            cards = _introduce(world, _Card(backend, seat.size, machine_name(), gpu))
             _fit_in(world, cards)
             with _library_running(world, seat, cards):
                 world.timeout = deadlines.call
@@ -82,7 +82,7 @@ def _introduce(world: World, card: _Card) -> list[_Card]:
             f"and each job its own port"
         )
     store.set(f"card/{world.rank}", json.dumps(card).encode())
-    first = _Card(*json.loads(world.wait_for("card/0", "rank 0 to start")))
+    first = _Card(*json.loads(world.wait_for("card/0", "rank 0 to start", [0])))
     if (first.backend, first.size) != (card.backend, card.size):
         raise CommMismatchError(
             f"rank {world.rank} is one of {card.size} ranks on {card.backend}, but rank 0 is one "
@@ -95,7 +95,7 @@ def _introduce(world: World, card: _Card) -> list[_Card]:
     return [_Card(*each) for each in json.loads(world.wait_for("cards", "rank 0 to list all"))]
 
 
-def _machine() -> str:
+def machine_name() -> str:
     """Name this machine. Ranks with one name share memory and a loopback interface."""
     facts = [socket.gethostname()]
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:

@@ -20,6 +20,7 @@ from refimpl.comm import Store, TCPStore
 from refimpl.comm.news import News
 from refimpl.comm.watchdog import in_background
 from refimpl.errors import InvalidArgumentError, PeerFailedError
+from refimpl.launch import backends, open_mpi
 from refimpl.launch.children import Children, describe_ending
 from refimpl.launch.rank import GRACE_SECONDS, Job, name_rank
 
@@ -30,7 +31,7 @@ _POLL_SECONDS = 0.2
 # The child looks for modules where its parent does, so that it can rebuild the function.
 _CHILD = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from refimpl.launch.worker import main; main(int(sys.argv[1]))"
+    "from refimpl.launch.worker import main; main(sys.argv[1])"
 )
 
 
@@ -43,19 +44,20 @@ def run_processes(job: Job) -> list[Any]:
     secret = secrets.token_hex(16)
     with ExitStack() as stack:
         store = stack.enter_context(closing(TCPStore(is_server=True, secret=secret)))
-        pipes: list[Connection] = []
-        stack.callback(lambda: [pipe.close() for pipe in pipes])
+        # Pipes close after the children have gone, when no thread can be blocked writing to one.
+        closing_last = stack.enter_context(ExitStack())
         children = stack.enter_context(Children())
-        for rank in range(job.nranks):
-            ours, theirs = Pipe()
-            pipes.append(ours)
-            with theirs:
-                command = [sys.executable, "-c", _CHILD, str(theirs.fileno()), *map(str, sys.path)]
-                children.start(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        if job.backend == "mpi" and backends.mpi_vendor() == "Open MPI":
+            pipes = open_mpi.start_ranks(stack, children, job.nranks, _command)
+            processes = children.processes * job.nranks  # mpiexec ends if any rank dies.
+        else:
+            pipes = [_start_rank(closing_last, children) for _ in range(job.nranks)]
+            processes = children.processes
+        for rank, pipe in enumerate(pipes):
             # A large job fills the pipe, and a child that is slow to read must hold up no other.
-            in_background(partial(_hand_over, ours, (rank, store.port, secret), payload), "job")
+            in_background(partial(_hand_over, pipe, (rank, store.port, secret), payload), "job")
         try:
-            results = _collect(pipes, children, store)
+            results = _collect(pipes, processes, store)
         except KeyboardInterrupt:
             News(None, "was interrupted", {}).post(store)
             children.wait(_INTERRUPT_SECONDS)
@@ -64,13 +66,28 @@ def run_processes(job: Job) -> list[Any]:
         return results
 
 
+def _command(line_to_parent: str) -> list[str]:
+    return [sys.executable, "-c", _CHILD, line_to_parent, *map(str, sys.path)]
+
+
+def _start_rank(stack: ExitStack, children: Children) -> Connection:
+    ours, theirs = Pipe()
+    stack.enter_context(ours)
+    with theirs:
+        descriptor = theirs.fileno()
+        children.start(_command(str(descriptor)), pass_fds=[descriptor], stdin=subprocess.DEVNULL)
+    return ours
+
+
 def _hand_over(pipe: Connection, address: tuple[int, int, str], payload: bytes) -> None:
     with suppress(OSError):  # The child has died, which the wait for its result will find.
         pipe.send(address)
         pipe.send_bytes(payload)
 
 
-def _collect(pipes: list[Connection], children: Children, store: Store) -> list[Any]:
+def _collect(
+    pipes: list[Connection], processes: list[subprocess.Popen[bytes]], store: Store
+) -> list[Any]:
     """Wait for every rank's result. After a failure, let the others stop, and raise its cause."""
     results: list[Any] = [None] * len(pipes)
     errors: dict[int, BaseException] = {}
@@ -78,7 +95,7 @@ def _collect(pipes: list[Connection], children: Children, store: Store) -> list[
     while running and time.monotonic() < deadline:
         wait([pipes[rank] for rank in running], _POLL_SECONDS)
         for rank in sorted(running):
-            if ending := _ending(rank, pipes[rank], children.processes[rank]):
+            if ending := _ending(rank, pipes[rank], processes[rank]):
                 running.remove(rank)
                 results[rank], error = ending
                 if error is not None:

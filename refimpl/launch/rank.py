@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from refimpl.comm import ProcessGroup
 from refimpl.comm.world import World
@@ -18,6 +18,7 @@ GRACE_SECONDS = 3.0
 loading_job = threading.Event()
 
 TracePath: TypeAlias = str | os.PathLike[str] | None
+Group = TypeVar("Group", bound=ProcessGroup)
 
 
 class Job(NamedTuple):
@@ -40,16 +41,16 @@ def checked_timeout(timeout: float) -> float:
 
 
 @contextmanager
-def world_group(world: World, debug: bool, trace: TracePath) -> Iterator[ProcessGroup]:
+def world_group(world: World, debug: bool, trace: TracePath, kind: type[Group]) -> Iterator[Group]:
     """Give the group of all ranks. The end of the block waits for the work on its streams."""
     with world.as_current(), attach(world, debug=debug, trace=trace):
-        yield ProcessGroup(world, eager_connect=True)
+        yield kind(world, eager_connect=True)
         world.device.synchronize()
 
 
 def run_rank(job: Job, world: World) -> Any:
     """Call the job's function as the rank of ``world``."""
-    with world_group(world, job.debug, job.trace) as group:
+    with world_group(world, job.debug, job.trace, ProcessGroup) as group:
         return job.fn(group, *job.args)
 
 

@@ -15,17 +15,19 @@ import cloudpickle
 from refimpl.comm import TCPStore
 from refimpl.comm.world import SET_UP_SECONDS
 from refimpl.errors import InvalidArgumentError, RefimplError
+from refimpl.launch import open_mpi
 from refimpl.launch.member import Deadlines, Seat, membership
 from refimpl.launch.rank import Job, loading_job, run_rank
 
 
-def main(descriptor: int) -> None:
-    """Read a job from the pipe with this file descriptor, run it, and send back how it ended."""
-    os.set_inheritable(descriptor, False)
+def main(line: str) -> None:
+    """Read a job from a pipe's descriptor or a socket's path, run it, and say how it ended."""
+    pipe = Connection(int(line)) if line.isdecimal() else open_mpi.call_back(line)
+    os.set_inheritable(pipe.fileno(), False)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A rank that is killed keeps what it printed.
     try:
-        _serve(Connection(descriptor))
+        _serve(pipe)
     except BaseException:
         os._exit(1)  # The parent has the reason. A library's exit handler might wait for a peer.
 

@@ -7,12 +7,14 @@ import atexit
 import ctypes
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import mpi4py.run
+import numpy as np
 from mpi4py import MPI
 
 from refimpl.comm.watchdog import in_background
@@ -21,27 +23,30 @@ from refimpl.errors import BackendUnavailableError
 from refimpl.mpi.pmi import PmiServer
 
 _FINALIZE_SECONDS = 10.0
+_MAX_TEXT_BYTES = 320
+# While it waits for a peer, MPICH should sleep: ranks may outnumber cores.
+_SETTINGS = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
+# Otherwise UCX and Open MPI listen on every interface.
+_WITHOUT_NETWORK = {"UCX_TLS": "self,sm", "OMPI_MCA_btl": "^tcp"}
+
+_started_here = threading.Event()
 
 
 @contextmanager
 def running(world: World, machines: Sequence[str], by_launcher: bool) -> Iterator[None]:
     """Have MPI running among the world's ranks, which are on ``machines``, in a ``with`` block."""
-    our_pmi = not (by_launcher or world.size == 1 or MPI.Is_initialized())
+    speaks_pmi = MPI.get_vendor()[0] != "Open MPI"
+    our_pmi = speaks_pmi and not (by_launcher or world.size == 1 or MPI.Is_initialized())
     if our_pmi:
         PmiServer(world, machines)
     try:
         world.within_deadline(lambda: start(len(set(machines)) == 1), "MPI to start")
-        if world.size > 1 and place() != (world.rank, world.size):
-            raise BackendUnavailableError(
-                f"this process is rank {world.rank} of {world.size}, but {MPI.get_vendor()[0]} "
-                f"sees rank {place()[0]} of {place()[1]}; start the job with that library's own "
-                f"mpiexec, or use refimpl's mpi extra and import mpi4py.MPI only after init()"
-            )
+        if world.size > 1:
+            check_place(world.rank, world.size)
         world.meet("mpi started", range(world.size), "start MPI")
         _unlink_shared_memory()
         yield
     except BaseException:
-        _unlink_shared_memory()
         if world.size > 1:
             abandon()
         raise
@@ -51,11 +56,12 @@ def running(world: World, machines: Sequence[str], by_launcher: bool) -> Iterato
 
 def start(one_machine: bool) -> None:
     """Start MPI, unless the program has. This waits for all ranks, so call it under a deadline."""
+    if MPI.Is_finalized():
+        raise BackendUnavailableError("this process has ended MPI, which cannot start again")
     if not MPI.Is_initialized():
-        if one_machine:
-            os.environ.setdefault("UCX_TLS", "self,sm")  # Otherwise UCX listens on every interface.
-        # While it waits for a peer, MPICH should sleep: ranks may outnumber cores.
-        os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
+        for name, value in (_SETTINGS | (_WITHOUT_NETWORK if one_machine else {})).items():
+            os.environ.setdefault(name, value)
+        _started_here.set()
         _c_function("MPI_Init_thread")(None, None, MPI.THREAD_MULTIPLE, (ctypes.c_int * 1)())
         atexit.register(_finish)
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
@@ -65,22 +71,30 @@ def start(one_machine: bool) -> None:
         )
 
 
-def share(message: bytes, size: int) -> bytes:
-    """Give every rank the ``message`` of rank 0, which has at most ``size`` bytes."""
-    buffer = bytearray(message.ljust(size))
-    MPI.COMM_WORLD.Bcast(buffer)
-    return bytes(buffer).rstrip()
+def check_place(rank: int, size: int) -> None:
+    """Refuse an MPI that has not found the job: each of its processes would compute alone."""
+    seen = MPI.COMM_WORLD
+    if (seen.rank, seen.size) != (rank, size):
+        raise BackendUnavailableError(
+            f"this process is rank {rank} of {size}, but {MPI.get_vendor()[0]} sees rank "
+            f"{seen.rank} of {seen.size}; start the job with that library's own mpiexec, or use "
+            f"refimpl's mpi extra and import mpi4py.MPI only after refimpl.init()"
+        )
 
 
-def place() -> tuple[int, int]:
-    """Return this process's rank and the number of ranks, as MPI sees them."""
-    return MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+def exchange(text: str) -> list[str]:
+    """Return every rank's ``text``. Unlike mpi4py's ``allgather``, this unpickles nothing."""
+    texts = np.empty(MPI.COMM_WORLD.size, f"S{_MAX_TEXT_BYTES}")
+    MPI.COMM_WORLD.Allgather(text.encode().ljust(_MAX_TEXT_BYTES, b"\0"), texts.view(np.uint8))
+    return [each.decode() for each in texts]
 
 
 def abandon() -> None:
     """After a failure, keep the exit from waiting in ``MPI_Finalize`` for a rank that is gone."""
     atexit.unregister(_finish)
-    mpi4py.run.set_abort_status(1)  # In case mpi4py started MPI, and so will be the one to end it.
+    _unlink_shared_memory()
+    if not _started_here.is_set():
+        mpi4py.run.set_abort_status(1)  # mpi4py started MPI, and so is the one to end it.
 
 
 def _unlink_shared_memory() -> None:

@@ -1,0 +1,182 @@
+"""What each launcher tells a process, in its environment, about its place in the job.
+
+Launchers nest, as in ``srun torchrun``, and the inner one leaves the outer one's variables set. So
+they are tried from the innermost out.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+from refimpl.errors import InvalidArgumentError
+from refimpl.launch.member import Seat
+
+#: The ranks introduce themselves in one value of the store, which has room for this many.
+MAX_SIZE = 8192
+# A Slurm step's port comes from this range, which is under the one that Linux hands out.
+_SLURM_PORTS = range(20000, 30000)
+
+Environment: TypeAlias = Mapping[str, str]
+
+
+class Address(NamedTuple):
+    """Where a job's store is."""
+
+    host: str
+    port: int
+
+    @staticmethod
+    def parse(text: str, name: str) -> "Address":
+        """Read ``HOST:PORT``, which came from the variable or option ``name``."""
+        match = re.fullmatch(r"(?:([\w.-]{1,253})|\[([\w:.%]+)\]):(\d{1,5})", text, re.ASCII)
+        if not match or not 0 < int(match[3]) < 2**16:
+            raise InvalidArgumentError(f"{name} must be HOST:PORT, not {text!r:.80}")
+        return Address(match[1] or match[2], int(match[3]))
+
+    @property
+    def is_loopback(self) -> bool:
+        """Whether only this machine could reach it."""
+        return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", self.host))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Launch(NamedTuple):
+    """How this process was started."""
+
+    launcher: str
+    seat: Seat
+    #: Whether the launcher says that all ranks are on this machine.
+    one_machine: bool
+    #: Where the store goes. Without one, rank 0 picks a port and the launcher's own channel tells.
+    address: Address | None = None
+    #: Equal on all ranks, and different between jobs. It stands in for a missing secret.
+    job: str = ""
+
+
+ALONE = Launch("no launcher", Seat(0, 1, 0), one_machine=True)
+
+
+def detect(env: Environment) -> Launch:
+    """Recognise the launcher. ``REFIMPL_STORE`` overrides the address under any of them."""
+    given = env.get("REFIMPL_STORE")
+    address = Address.parse(given, "REFIMPL_STORE") if given else None
+    for read in (_refimpl, _torchrun, _paddle, _mpiexec, _slurm, _by_hand):
+        if launch := read(env, address):
+            return launch
+    return ALONE
+
+
+def _refimpl(env: Environment, address: Address | None) -> Launch | None:
+    if "REFIMPL_RANK" not in env:
+        return None
+    seat = _seat(env, "REFIMPL_RANK", "REFIMPL_SIZE", "REFIMPL_LOCAL_RANK")
+    return Launch("refimpl launch", seat, False, address or _address(env, "REFIMPL_STORE"))
+
+
+def _torchrun(env: Environment, address: Address | None) -> Launch | None:
+    if "TORCHELASTIC_RUN_ID" not in env:
+        return None
+    seat = _seat(env, "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    if env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        address = address or _beside_master(env)
+    one_machine = env.get("LOCAL_WORLD_SIZE") == str(seat.size)
+    return Launch("torchrun", seat, one_machine, address, env["TORCHELASTIC_RUN_ID"])
+
+
+def _paddle(env: Environment, address: Address | None) -> Launch | None:
+    if "PADDLE_TRAINER_ID" not in env:
+        return None
+    seat = _seat(env, "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_RANK")
+    # With --devices, this launcher names the rank's GPU instead of hiding the others.
+    if (chosen := env.get("FLAGS_selected_gpus", "").split(",")[0]).isdecimal():
+        seat = seat._replace(local_rank=int(chosen))
+    if address is None and seat.size > 1:
+        name = "PADDLE_MASTER" if env.get("PADDLE_MASTER") else "PADDLE_TRAINER_ENDPOINTS"
+        address = _address(env, name)
+    one_machine = env.get("PADDLE_LOCAL_SIZE") == str(seat.size)
+    return Launch("paddle.distributed.launch", seat, one_machine, address)
+
+
+def _mpiexec(env: Environment, address: Address | None) -> Launch | None:
+    if "OMPI_COMM_WORLD_RANK" in env:
+        names = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+    # srun may set PMI_RANK too, but only MPICH's mpiexec sets the local rank beside it.
+    elif "PMI_RANK" in env and ("MPI_LOCALRANKID" in env or "SLURM_STEP_NUM_TASKS" not in env):
+        names = ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"]
+    else:
+        return None
+    seat = _seat(env, *names[:3])._replace(launcher_starts_mpi=True)
+    return Launch("mpiexec", seat, env.get(names[3]) == str(seat.size), address)
+
+
+def _slurm(env: Environment, address: Address | None) -> Launch | None:
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process. Only srun sets this.
+    if "SLURM_STEP_NUM_TASKS" not in env:
+        return None
+    seat = _seat(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+    job, step = _number(env, "SLURM_JOB_ID"), _number(env, "SLURM_STEP_ID")
+    if address is None:
+        # Steps that run together on a machine have close ids, and so get different ports.
+        port = _SLURM_PORTS[(job * 101 + step) % len(_SLURM_PORTS)]
+        host = first_host(_text(env, "SLURM_STEP_NODELIST"))
+        address = Address.parse(f"{host}:{port}", "the first of SLURM_STEP_NODELIST")
+    seat = seat._replace(launcher_starts_mpi="PMI_RANK" in env)
+    return Launch("Slurm", seat, env.get("SLURM_STEP_NUM_NODES") == "1", address, f"{job}.{step}")
+
+
+def _by_hand(env: Environment, address: Address | None) -> Launch | None:
+    if "RANK" not in env or "WORLD_SIZE" not in env:
+        return None
+    seat = _seat(env, "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    if address is None and seat.size > 1:
+        address = _beside_master(env)
+    one_machine = env.get("LOCAL_WORLD_SIZE") == str(seat.size)
+    return Launch("RANK and WORLD_SIZE", seat, one_machine, address)
+
+
+def first_host(hostlist: str) -> str:
+    """Return the first name in a list as Slurm writes it: ``gpu03`` of ``gpu[03-05,09],cpu1``."""
+    return re.sub(r"\[(\d+)[^]]*\]", r"\1", hostlist).split(",")[0]
+
+
+def master(env: Environment) -> Address:
+    """Return the address of PyTorch's own store."""
+    host = _text(env, "MASTER_ADDR").strip("[]")
+    given = Address(host, _number(env, "MASTER_PORT"))
+    return Address.parse(str(given), "MASTER_ADDR:MASTER_PORT")
+
+
+def _beside_master(env: Environment) -> Address:
+    """Take the port after ``MASTER_PORT``, which is left for PyTorch."""
+    host, port = master(env)
+    return Address(host, port + 1)
+
+
+def _seat(env: Environment, rank_name: str, size_name: str, local_name: str) -> Seat:
+    rank, size = _number(env, rank_name), _number(env, size_name)
+    if not rank < size <= MAX_SIZE:
+        raise InvalidArgumentError(
+            f"{rank_name}={rank} must be less than {size_name}={size}, which is at most {MAX_SIZE}"
+        )
+    return Seat(rank, size, _number(env, local_name) if local_name in env else rank)
+
+
+def _address(env: Environment, name: str) -> Address:
+    return Address.parse(_text(env, name).split(",")[0], name)
+
+
+def _number(env: Environment, name: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text := _text(env, name).strip()):
+        raise InvalidArgumentError(f"{name} must be a whole number, not {text!r:.80}")
+    return int(text)
+
+
+def _text(env: Environment, name: str) -> str:
+    if not env.get(name):
+        raise InvalidArgumentError(
+            f"the environment looks like a launcher's, but lacks {name}; set it, or start the "
+            f"script with `refimpl launch`"
+        )
+    return env[name]
