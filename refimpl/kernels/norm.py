@@ -137,6 +137,8 @@ def norm_grad(row: int, first: int, step: int, job: Slopes) -> None:
         x, result = load(job.x + index * SIZE), load_real(job.norms, at)
         if job.order == real(0) or x == real(0) or result == real(0):
             slope = real(0)
+        elif x != x:  # Of order 1, the power below would turn a NaN into 1.
+            slope = x
         elif job.ties and result == result:
             slope = real(1) / load_real(job.ties, at) if abs(x) == result else real(0)
         elif job.order == real(2):

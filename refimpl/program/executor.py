@@ -40,6 +40,10 @@ class Executor:
         ``feed`` maps each of ``program.inputs`` to a tensor, or for ``memcpy_h2d`` to host data.
         Like one operator, the run follows the calc stream's earlier work and precedes its later.
         """
+        if not isinstance(program, Program):
+            raise InvalidArgumentError(f"program must be a Program, not {type(program).__name__}")
+        if not isinstance(feed, Mapping | None):
+            raise InvalidArgumentError(f"feed must map names to values, not be {feed!r}")
         values, wanted = dict(feed or {}), variable_names("fetch", fetch)
         steps = program.plan()
         self._check(program, values, wanted)

@@ -110,8 +110,8 @@ def p_norm_grad(
             slope = (np.abs(x) == norm) / (np.abs(x) == norm).sum(axis, keepdims=True)
         else:
             slope = (np.abs(x) / norm) ** (porder - 1)
-    slope = np.where((x == 0) | (norm == 0) | (porder == 0), 0.0, slope)
-    return _like_shards(exact(upstream).reshape(norm.shape) * np.sign(x) * slope, xs)
+        slope = np.where((x == 0) | (norm == 0) | (porder == 0), 0.0, np.sign(x) * slope)
+    return _like_shards(exact(upstream).reshape(norm.shape) * slope, xs)
 
 
 def _like_shards(whole: Array, shards: Sequence[ArrayLike]) -> list[Array]:

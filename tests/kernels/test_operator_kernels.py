@@ -1,0 +1,70 @@
+"""The operators' CUDA kernels without a GPU: compiled to PTX, and run in Numba's simulator."""
+
+import numpy as np
+import pytest
+
+from refimpl import InvalidArgumentError, ProcessGroup, ops
+from refimpl.comm.store import MemoryStore
+from refimpl.comm.world import World
+from refimpl.kernels import embedding, movement, norm
+from refimpl.kernels.launch import each_row_cuda
+from refimpl.kernels.simulator import SimulatedGpu
+from refimpl.local import LocalCommContext
+from tests.comm.values import per_rank
+from tests.kernels.test_loss_ptx import ptx_of
+from tests.ops import test_embedding, test_norm
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "strided", "store"),
+    [
+        (movement.copy, "int64", False, "64"),
+        (movement.convert, "bfloat16", True, "16"),
+        (embedding.look_up, "int64", False, "64"),
+        (embedding.chain_positions, "int64", False, "64"),
+        (embedding.sum_chains, "float16", False, "16"),
+        (norm.fold, "float32", False, "32"),
+        (norm.norm_grad, "bfloat16", False, "16"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_each_kernel_compiles(body, dtype, strided, store):
+    ptx = ptx_of(each_row_cuda, dtype, body=body, strided=strided)
+    assert any(f"st.global.{kind}{store}" in ptx for kind in "ubf")
+
+
+@pytest.fixture
+def simulated():
+    """Like the ``run`` fixture, for one rank on a simulated GPU."""
+
+    def run(fn, nranks, *args):
+        world = World(0, nranks, MemoryStore(60), SimulatedGpu(), LocalCommContext)
+        try:
+            with world.as_current():
+                return [fn(ProcessGroup(world), *args)]
+        finally:
+            world.close()
+
+    return run
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 3), ("float32", 4)])
+def test_the_embedding_in_the_simulator(simulated, dtype, width):
+    test_embedding.check(
+        simulated, per_rank(1, (5, width), dtype), np.array([[4, 0, 4], [2, 4, 0]])
+    )
+
+
+def test_a_bad_id_in_the_simulator(simulated):
+    def body(group):
+        return ops.c_embedding(
+            group.device.array([[1.0]]), group.device.array([0, 1]), group
+        ).numpy()
+
+    with pytest.raises(InvalidArgumentError, match="position 1 has id 1"):
+        simulated(body, 1)
+
+
+@pytest.mark.parametrize(("order", "axis"), [(2, 1), (3, 0), (np.inf, None), (0, 1)])
+def test_the_norm_in_the_simulator(simulated, order, axis):
+    test_norm.check(simulated, [test_norm.normal(0, (2, 35), "float16")], order, axis)
