@@ -84,13 +84,13 @@ def planted(group, owner, name, fault):
     """Replace ``owner.name`` on all ranks for a block. Ranks that are threads share the one."""
     patch = mock.patch.object(owner, name, fault)
     is_mine = group.rank == 0 or group.backend != "local"
-    group.barrier()
+    group.barrier(use_calc_stream=True)
     if is_mine:
         patch.start()
     try:
-        group.barrier()
+        group.barrier(use_calc_stream=True)
         yield
-        group.barrier()
+        group.barrier(use_calc_stream=True)
     finally:
         if is_mine:
             patch.stop()

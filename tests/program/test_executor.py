@@ -92,7 +92,7 @@ def with_no_events(operations):
 
 
 def race(run, lines, fetch, has_events):
-    """Run a program whose operator ``"slow"`` copies ``x`` to ``y`` after the rest had its chance."""
+    """Run a program that begins with a slow copy of ``x`` to ``y``, on a stream of its own."""
 
     def body(group, x):
         device, gates = group.device, ExitStack()
