@@ -44,9 +44,7 @@ def _serve(pipe: Connection) -> None:
             world = stack.enter_context(membership(seat, store, job.backend, deadlines))
             pipe.send_bytes(_pack_result(run_rank(job, world)))
         except BaseException as error:
-            frames = "".join(traceback.format_exception(error)).rstrip()
-            error.add_note(f"\nIn the process of rank {rank}:\n{frames}")
-            pipe.send_bytes(_pack_error(error))
+            pipe.send_bytes(pack_error(error, rank))
             raise
 
 
@@ -70,8 +68,10 @@ def _pack_result(result: Any) -> bytes:
         ) from None
 
 
-def _pack_error(error: BaseException) -> bytes:
+def pack_error(error: BaseException, rank: int) -> bytes:
     """Pickle ``error``, keeping its type and message even if pickle's own way does not."""
+    frames = "".join(traceback.format_exception(error)).rstrip()
+    error.add_note(f"\nIn the process of rank {rank}:\n{frames}")
     text = f"{type(error).__name__}: {error}"
     for attempt in (error, _Bare(error, error.args, vars(error)), _Bare(error, (str(error),), {})):
         with suppress(Exception):
