@@ -48,11 +48,15 @@ def lay_out(
 
 def forward(gpu: Gpu, rows: int, vectors: int, can_stage: bool) -> Plan:
     """Plan a pass that only reads."""
-    blocks = _blocks_to_fill(gpu, rows, vectors)
-    # A thread's share of the merge is paid once, so it pays to give each some 16 vectors. The
-    # largest blocks only help when there are few, or when they last long.
-    large = rows * blocks < 4 * gpu.multiprocessors or vectors > 20_000
-    threads = power_of_two(vectors // blocks // 16, 8, 512 if large else 256)
+    # Halving the longest rows shortens the end of the launch, when only a few blocks still run.
+    halves = min(2, _largest_cluster(gpu)) if vectors > 20_000 else 1
+    blocks = max(_blocks_to_fill(gpu, rows, vectors), halves)
+    # A thread's share of the merge is paid once, so it pays to give each some 32 vectors. Where
+    # blocks are few, it takes more threads to keep enough loads in flight.
+    if rows * blocks < 4 * gpu.multiprocessors:
+        threads = power_of_two(vectors // blocks // 16, 8, 512)
+    else:
+        threads = power_of_two(vectors // blocks // 32, 8, 256)
     return lay_out(rows, vectors, threads, blocks, clustered=True)
 
 
@@ -69,7 +73,7 @@ def forward_and_backward(gpu: Gpu, rows: int, vectors: int, can_stage: bool) -> 
         _blocks_to_fill(gpu, rows, vectors),
         power_of_two(ceil_div(vectors * VECTOR_BYTES, 64 * 1024), 1, _largest_cluster(gpu)),
     )
-    threads = power_of_two(vectors // blocks // 8, 8, 256)
+    threads = power_of_two(vectors // blocks // 16, 8, 256)
     plan = lay_out(rows, vectors, threads, blocks, clustered=True, staged=True)
     if can_stage and gpu.capability >= (8, 0) and plan.grid.shared_bytes <= gpu.shared_bytes:
         return plan
