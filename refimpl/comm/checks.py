@@ -7,7 +7,7 @@ import numpy as np
 
 from refimpl import dtypes
 from refimpl.device.context import DeviceContext
-from refimpl.device.tensor import Tensor, check_tensor, check_writable
+from refimpl.device.tensor import Tensor, check_tensor
 from refimpl.errors import InvalidArgumentError
 
 REDUCTIONS = ("sum", "max", "min", "prod", "avg")
@@ -15,22 +15,23 @@ REDUCTIONS = ("sum", "max", "min", "prod", "avg")
 
 def source(name: str, tensor: object, device: DeviceContext, like: Tensor | None = None) -> Tensor:
     """Check a contiguous tensor on ``device``, with the type of ``like`` if that is given."""
-    checked = check_tensor(name, tensor, device)
-    if not checked.is_contiguous:
+    if not (isinstance(tensor, Tensor) and tensor.device is device and tensor.is_contiguous):
+        check_tensor(name, tensor, device)
         raise InvalidArgumentError(
             f"{name} must be contiguous, but is {tensor}; ops.contiguous makes a copy that is"
         )
-    if like is not None and checked.dtype != like.dtype:
+    if like is not None and tensor.dtype != like.dtype:
         raise InvalidArgumentError(
-            f"{name} is {checked.dtype}, but the call's other tensors are {like.dtype}"
+            f"{name} is {tensor.dtype}, but the call's other tensors are {like.dtype}"
         )
-    return checked
+    return tensor
 
 
 def target(name: str, tensor: object, device: DeviceContext, like: Tensor | None = None) -> Tensor:
     """Like :func:`source`, for a tensor that the call writes."""
     checked = source(name, tensor, device, like)
-    check_writable(name, checked)
+    if not checked.storage.writable:
+        raise InvalidArgumentError(f"{name} is read-only")
     return checked
 
 
