@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -198,7 +199,8 @@ class RankChecker(CommObserver, Observer):
             with suppress(InvalidArgumentError):  # Too large for the store: leave it to deadlines.
                 self._store.set(f"{self._prefix}/state/{self._world.rank}", bytes(state))
         if problem := explain_hang(self._states()):
-            self._condemn(problem)
+            time.sleep(2 * _TICK_SECONDS)  # Lets more of the stuck ranks add their rows.
+            self._condemn(explain_hang(self._states()) or problem)
 
     def _finish(self) -> None:
         self._publish(finished=True)

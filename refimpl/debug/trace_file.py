@@ -19,6 +19,8 @@ FORMAT = "refimpl trace"
 VERSION = 1
 #: The largest file that :func:`read_trace` takes. Perfetto opens larger ones.
 MAX_BYTES = 256 << 20
+#: The category of a span that is only there for arrows to end on.
+WAKING = "waking"
 
 PathLike: TypeAlias = str | os.PathLike[str]
 TraceEvent: TypeAlias = dict[str, Any]
@@ -56,8 +58,8 @@ class TraceWriter:
             try:
                 self._write(text[end == len(self._head) :].encode() + _TAIL, end)
             except OSError:
-                os.ftruncate(self._file, end)
                 self._write(_TAIL, end)
+                os.ftruncate(self._file, end + len(_TAIL))
                 raise
 
     def close(self) -> None:
@@ -166,7 +168,7 @@ def _parse(events: list[TraceEvent]) -> tuple[list[Bar], list[Arrow]]:
     bars: list[Bar] = []
     ends: dict[str, dict[int, tuple[Row, float]]] = {"s": {}, "f": {}}
     for event in events:
-        if event["ph"] in ("X", "s", "f"):
+        if event["ph"] in ("X", "s", "f") and event["cat"] != WAKING:
             row, start = rows[event["pid"], event["tid"]], _milliseconds(event["ts"])
             if event["ph"] == "X":
                 stop = start + _milliseconds(event["dur"])

@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakKeyDictionary
 
+from refimpl.debug.order import Order
 from refimpl.debug.sites import call_site
 from refimpl.debug.stopwatch import Interval, Stopwatch
-from refimpl.debug.trace_file import TraceEvent, TraceWriter
+from refimpl.debug.trace_file import WAKING, TraceEvent, TraceWriter
 from refimpl.device import DeviceContext, Event, Stream, Tensor
-from refimpl.device.observer import Observer
 from refimpl.errors import RefimplError
 
 #: Finished work goes to the file after this many more pieces have been enqueued.
@@ -30,21 +30,25 @@ _COMMUNICATION = {
 }  # fmt: skip
 
 
-class _Lane:
+class _Track:
+    """One lane of the file."""
+
     def __init__(self, thread: int, name: str) -> None:
         self.thread, self.name = thread, name
         #: The end of its last span in the file, in nanoseconds; -1 if there is none.
         self.end = -1
         #: The last work that the lane's next follows directly: its own, and what it has waited for.
-        self.behind: dict[_Lane, _Span] = {}
+        self.behind: dict[_Track, _Span] = {}
         #: For each other lane, the number of the last span from which an arrow came here.
-        self.arrows: WeakKeyDictionary[_Lane, int] = WeakKeyDictionary()
+        self.arrows: WeakKeyDictionary[_Track, int] = WeakKeyDictionary()
 
 
 class _Span(Interval):
+    """One piece of work, or one wait by the host, and the spans whose arrows end at it."""
+
     __slots__ = ("args", "end", "kind", "lane", "name", "number", "sources")
 
-    def __init__(self, lane: _Lane, number: int, name: str, kind: str) -> None:
+    def __init__(self, lane: _Track, number: int, name: str, kind: str) -> None:
         super().__init__()
         self.lane, self.number, self.name, self.kind = lane, number, name, kind
         self.args: dict[str, object] = {"line": str(call_site())}
@@ -53,27 +57,27 @@ class _Span(Interval):
         self.end: int | None = None
 
 
-class Tracer(Observer):
+class Tracer(Order):
     """Traces one device until :meth:`close`. Time 0 is ``origin``, a ``time.time()``."""
 
     def __init__(
         self, device: DeviceContext, writer: TraceWriter, rank: int, origin: float
     ) -> None:
+        super().__init__()
         self._writer, self._process = writer, rank + 1  # Perfetto sets process 0 aside.
         self._zero = time.perf_counter() - (time.time() - origin)
         self._stopwatch = Stopwatch(device)
         self._threads = itertools.count(self._process * _LANES_PER_RANK)
         self._arrows = itertools.count(self._process * _ARROWS_PER_RANK)
         self._numbers = itertools.count(1)
-        self._lanes: WeakKeyDictionary[Stream, _Lane] = WeakKeyDictionary()
-        self._marks: WeakKeyDictionary[Event, dict[_Lane, _Span]] = WeakKeyDictionary()
+        self._tracks: WeakKeyDictionary[Stream, _Track] = WeakKeyDictionary()
+        self._marks: WeakKeyDictionary[Event, dict[_Track, _Span]] = WeakKeyDictionary()
         self._spans: list[_Span] = []  # Those that are not yet in the file.
-        self._lock = threading.RLock()
         self._thread = threading.current_thread()
-        self._host = _Lane(next(self._threads), "host")
+        self._host = _Track(next(self._threads), "host")
         self._host_wait: _Span | None = None
         self._error: RefimplError | None = None
-        self._lane(device.calc_stream)  # So that it comes before the other streams.
+        self._track(device.calc_stream)  # So that it comes before the other streams.
         writer.append([self._label("process_name", 0, f"rank {rank} ({device.name})")])
 
     def enqueuing(
@@ -87,20 +91,23 @@ class Tracer(Observer):
         if self._error or stream.is_capturing():
             return work
         kind = "communication" if _COMMUNICATION.issuperset(str(name).split(" + ")) else "work"
-        with self._lock:
-            lane = self._lane(stream)
+        with self.lock:
+            self.step(self.lane(stream))
+            lane = self._track(stream)
             span = self._add(lane, str(name), kind, lane.behind.values())
             span.args.update(reads=_describe(reads), writes=_describe(writes))
             lane.behind = {lane: span}
         return self._stopwatch.timed(stream, work, span)
 
     def recorded(self, stream: Stream, event: Event) -> None:
-        with self._lock:
-            self._marks[event] = self._lane(stream).behind.copy()
+        with self.lock:
+            super().recorded(stream, event)
+            self._marks[event] = self._track(stream).behind.copy()
 
     def stream_waited(self, stream: Stream, event: Event) -> None:
-        with self._lock:
-            behind = self._lane(stream).behind
+        with self.lock:
+            super().stream_waited(stream, event)
+            behind = self._track(stream).behind
             for lane, span in self._marks.get(event, {}).items():
                 if lane not in behind or behind[lane].number < span.number:
                     behind[lane] = span
@@ -108,34 +115,36 @@ class Tracer(Observer):
     def host_waiting(self, target: Stream | Event) -> None:
         if self._error or threading.current_thread() is not self._thread:
             return
-        with self._lock:
+        with self.lock:
             self._end_host_wait()  # An interrupt may have cut the last one short.
             if isinstance(target, Event):
                 behind = self._marks.get(target, {})
             else:
-                behind = self._lane(target).behind
-            if new := _new_to(self._host, behind.values()):
+                behind = self._track(target).behind
+            # A wait for what the host has already seen finish is not worth a span.
+            if self.clock(target) and (new := _new_to(self._host, behind.values())):
                 name = f"wait for {max(new, key=lambda span: span.number).name}"
                 self._host_wait = self._add(self._host, name, "wait", new)
                 self._host_wait.start = time.perf_counter()
 
     def host_waited(self, finished: Stream | Event) -> None:
+        super().host_waited(finished)
         if threading.current_thread() is self._thread:
             self._end_host_wait()
 
     def close(self) -> None:
         """Write what is left. Work that has begun and not ended is marked as unfinished."""
-        with self._lock:
+        with self.lock:
             self._flush(final=True)
         if self._error:
             raise self._error
 
-    def _lane(self, stream: Stream) -> _Lane:
-        if stream not in self._lanes:
-            self._lanes[stream] = _Lane(next(self._threads), stream.name)
-        return self._lanes[stream]
+    def _track(self, stream: Stream) -> _Track:
+        if stream not in self._tracks:
+            self._tracks[stream] = _Track(next(self._threads), stream.name)
+        return self._tracks[stream]
 
-    def _add(self, lane: _Lane, name: str, kind: str, behind: Iterable[_Span]) -> _Span:
+    def _add(self, lane: _Track, name: str, kind: str, behind: Iterable[_Span]) -> _Span:
         span = _Span(lane, next(self._numbers), name, kind)
         if span.number % _FLUSH_AFTER == 0:
             self._flush(final=False)
@@ -151,7 +160,7 @@ class Tracer(Observer):
     def _flush(self, final: bool) -> None:
         """Write the spans that have ended. A failure is kept, so that it does not stop the job."""
         events: list[TraceEvent] = []
-        held_up: set[_Lane] = set()
+        held_up: set[_Track] = set()
         spans, self._spans = self._spans, []
         try:
             for span in spans:
@@ -164,12 +173,12 @@ class Tracer(Observer):
                 elif (start := self._stopwatch.read(span.start)) is not None:
                     if stop is None or span.failed:
                         span.args["unfinished"] = True
-                    events += self._events(span, start, stop or time.perf_counter())
+                    events += self._to_events(span, start, stop or time.perf_counter())
             self._writer.append(events)
         except RefimplError as error:
             self._error = self._error or error
 
-    def _events(self, span: _Span, start: float, stop: float) -> Iterable[TraceEvent]:
+    def _to_events(self, span: _Span, start: float, stop: float) -> Iterable[TraceEvent]:
         lane = span.lane
         if lane.end < 0:
             yield self._label("thread_name", lane.thread, lane.name)
@@ -184,7 +193,11 @@ class Tracer(Observer):
         place = {"pid": self._process, "tid": lane.thread}
         times = {"ts": begin / 1000, "dur": (end - begin) / 1000}
         yield {"ph": "X", "name": span.name, "cat": span.kind, **place, **times, "args": span.args}
-        head = end - 3 if lane is self._host else begin + 3
+        head = begin + 3
+        if lane is self._host:
+            # Perfetto points an arrow at whichever span starts later, so the wait's end needs one.
+            head, times = end - 5, {"ts": (end - 8) / 1000, "dur": 0.006}
+            yield {"ph": "X", "name": "host goes on", "cat": WAKING, **place, **times}
         for source in span.sources:
             if source.end is not None and not span.args.get("unfinished"):
                 arrow = {"name": "wait", "cat": "wait", "id": next(self._arrows), **place}
@@ -203,7 +216,7 @@ class Tracer(Observer):
         }
 
 
-def _new_to(lane: _Lane, spans: Iterable[_Span]) -> list[_Span]:
+def _new_to(lane: _Track, spans: Iterable[_Span]) -> list[_Span]:
     """Choose the spans of other lanes from which ``lane`` has had no arrow yet."""
     return [s for s in spans if s.lane is not lane and s.number > lane.arrows.get(s.lane, 0)]
 

@@ -1,0 +1,110 @@
+"""What debugging costs, off and on: ``python -m tests.debug.measure [BACKEND]``.
+
+Off, the only cost is a loop over no observers at each hook. So a small all-reduce is timed as it
+is, and with those loops cut out of the running code, in turns.
+"""
+
+import ast
+import inspect
+import statistics
+import sys
+import tempfile
+import textwrap
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+
+import refimpl
+from refimpl.comm.context import CommContext
+from refimpl.device import DeviceContext, Event, Stream
+
+
+class _CutHooks(ast.NodeTransformer):
+    def visit_For(self, loop):
+        return ast.Pass() if ast.unparse(loop.iter).endswith(".observers") else loop
+
+    def visit_If(self, branch):
+        is_hook = ast.unparse(branch.test).endswith(".observers")
+        return ast.Pass() if is_hook else self.generic_visit(branch)
+
+
+def _without_hooks(function):
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    # Any annotation is left unevaluated, as in the module.
+    tree.body[:0] = ast.parse("from __future__ import annotations").body
+    exec(compile(ast.fix_missing_locations(_CutHooks().visit(tree)), "cut", "exec"), names := {})
+    return names[function.__name__].__code__
+
+
+def off(group, rounds=1500, calls=100):
+    """Return the host's microseconds for a call, and the median ratio to a call with no hooks."""
+    owners = {CommContext, DeviceContext, Event, Stream, type(group.device.calc_stream)}
+    hooked = [
+        function
+        for owner in owners
+        for function in vars(owner).values()
+        if inspect.isfunction(function) and function.__name__ != "__init__"
+        if "observers" in function.__code__.co_names
+    ]
+    cut, whole = [_without_hooks(f) for f in hooked], [f.__code__ for f in hooked]
+    x, seconds = group.device.array(np.zeros(256, np.float32)), ([], [])
+    for turn in range(rounds):
+        for is_whole in (turn % 2, 1 - turn % 2):
+            for function, code in zip(hooked, whole if is_whole else cut, strict=True):
+                function.__code__ = code
+            start = time.thread_time()
+            for _ in range(calls):
+                group.all_reduce(x, x)
+            seconds[is_whole].append(time.thread_time() - start)
+            group.device.synchronize()
+    ratios = [b / a for a, b in zip(*seconds, strict=True)]
+    return 1e6 * statistics.median(seconds[1]) / calls, statistics.median(ratios)
+
+
+def workload(group, operations):
+    """Enqueue on three streams, with views, new tensors and collectives, and never wait."""
+    device = group.device
+    calc, loader = device.calc_stream, device.new_stream("loader")
+    table, x = device.array(np.zeros((64, 64), np.float32)), device.array(np.zeros(64, np.float32))
+    loader.wait(calc.record())
+    for step in range(operations // 4):
+        part = table[step % 64] if step % 2 else table[:, step % 64]
+        device.copy(part, x, loader)
+        calc.wait(loader.record())
+        device.copy(new := device.empty(64, np.float32), part)
+        group.all_reduce(new, new)
+        device.copy(x, new)
+        loader.wait(calc.record())
+        yield
+
+
+def on(group, memory, operations=100_000):
+    """Return, for each fifth of the operations, the microseconds for one or the MiB in use."""
+    marks, start = [], time.thread_time()
+    for step, _ in enumerate(workload(group, operations), 1):
+        if step % (operations // 20) == 0:
+            now = time.thread_time()
+            used = tracemalloc.get_traced_memory()[0] / 2**20
+            marks.append(round(used if memory else 5e6 * (now - start) / operations, 1))
+            start = now
+    return marks
+
+
+def main(backend="local"):
+    each, ratio = refimpl.spawn(off, 1, backend=backend)[0]
+    print(f"off: {each:.1f} us for an all_reduce, {ratio:.4f} times one with no hooks")
+    if backend != "local":
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        both = {"debug": True, "trace": Path(folder, "trace.json")}
+        for name, options in (("off", {}), ("debug", {"debug": True}), ("debug, trace", both)):
+            times = refimpl.spawn(on, 2, args=(False,), backend=backend, **options)[0]
+            print(f"{name}: us for an operation, by fifths: {times}")
+        tracemalloc.start()
+        print("MiB, by fifths:", refimpl.spawn(on, 2, args=(True,), backend=backend, **both)[0])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

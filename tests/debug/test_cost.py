@@ -1,0 +1,79 @@
+"""Off, debugging does nothing. On, each operation takes as many steps, and keeps as few objects.
+
+Steps are counted, not timed; ``measure.py`` has the clock. ``REFIMPL_TEST_OPERATIONS=100000`` runs
+the long form.
+"""
+
+import gc
+import os
+import sys
+from collections import Counter
+
+import numpy as np
+
+import refimpl
+from refimpl import debug
+from refimpl.device import cpu
+from tests.debug.measure import workload
+
+OPERATIONS = int(os.environ.get("REFIMPL_TEST_OPERATIONS", "4000"))
+
+
+def count_calls(work):
+    """Count the calls of the debug layer's functions, and by them, that ``work`` makes."""
+    calls = Counter()
+
+    def count(frame, event, _):
+        calls[frame.f_globals["__name__"].startswith("refimpl.debug")] += event.endswith("call")
+
+    sys.setprofile(count)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return calls[True]
+
+
+def test_off_runs_none_of_it():
+    def step(group):
+        x = group.device.array([1.0])
+        observers = group.device.observers + group.world.observers
+        return observers, count_calls(lambda: (group.all_reduce(x, x), x.numpy()))
+
+    assert refimpl.spawn(step, 2, backend="local") == [([], 0)] * 2
+
+
+def test_on_neither_steps_nor_objects_grow(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "MAX_PENDING", 32)  # Else the queues' own length is most of it.
+
+    def step(group):
+        steps, marks = workload(group, OPERATIONS), []
+        for part in range(4):
+            some = zip(range(OPERATIONS // 16), steps, strict=False)
+            if group.rank or part not in (1, 3):
+                list(some)
+                continue
+            calls = count_calls(lambda some=some: list(some))
+            kinds = map(type, gc.get_objects())
+            marks.append(
+                (calls, sum(str(kind.__module__).startswith("refimpl.debug") for kind in kinds))
+            )
+        return marks
+
+    gc.collect()
+    options = {"backend": "local", "debug": True, "trace": tmp_path / "t"}
+    (early_calls, early_objects), (late_calls, late_objects) = refimpl.spawn(step, 2, **options)[0]
+    assert late_calls < 1.2 * early_calls
+    # Each of two ranks may be anywhere between two sweeps of 512 and two flushes of 256.
+    assert max(early_objects, late_objects) < 2 * 2 * (512 + 256) + 1000
+
+
+def test_many_slices_on_unordered_streams_are_not_compared_in_pairs():
+    def run(pieces):
+        with refimpl.open_device() as device, debug.watch(device):
+            x = device.empty(pieces, np.float32)
+            streams = device.new_stream("even"), device.new_stream("odd")
+            for i in range(pieces):
+                streams[i % 2].enqueue("fill", int, writes=[x[i]])
+
+    assert count_calls(lambda: run(4000)) < 4.5 * count_calls(lambda: run(1000))
