@@ -1,6 +1,7 @@
 """Fixtures that run one test body on every device and back end. GPU runs are marked ``gpu``."""
 
 import functools
+import socket
 
 import pytest
 
@@ -10,13 +11,19 @@ from tests.ranks import Ranks
 
 _why_unavailable = functools.cache(why_unavailable)
 
-BACKENDS = ["local", "mpi", pytest.param("nccl", marks=pytest.mark.gpu)]
+BACKENDS = [
+    "local",
+    pytest.param("mpi", marks=pytest.mark.mpi),
+    pytest.param("nccl", marks=pytest.mark.gpu),
+]
 # No extra installs FlagCX, so its absence is one skip in tests/flagcx and not one for every test.
 if not why_unavailable("flagcx"):
     BACKENDS.append(pytest.param("flagcx", marks=pytest.mark.gpu))
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("mpi") and (reason := _why_unavailable("mpi")):
+        pytest.skip(reason)
     if item.get_closest_marker("gpu") and (reason := _why_unavailable("nccl")):
         pytest.skip(f"needs a GPU: {reason}")
 
@@ -28,11 +35,19 @@ def device(request):
         yield context
 
 
+@pytest.fixture
+def free_port():
+    """A port of the loopback interface on which a test may serve."""
+    # While it is bound but not listening, the kernel gives it to nobody who asks for any port.
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 @pytest.fixture(scope="module", params=BACKENDS)
 def backend(request):
     """The name of each back end."""
-    if reason := _why_unavailable(request.param):
-        pytest.skip(reason)
     return request.param
 
 

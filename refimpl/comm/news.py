@@ -54,9 +54,13 @@ class News(NamedTuple):
         return json.dumps([self.rank, failure, self.calls_made]).encode()
 
     def post(self, store: Store) -> None:
-        """Tell all ranks. If the store is lost they hear of that instead."""
+        """Tell all ranks."""
+        store.post(_LOG, bytes(self))
+
+    def try_to_post(self, store: Store) -> None:
+        """Tell all ranks, without hiding the error in hand. If the store is lost they know that."""
         with contextlib.suppress(RefimplError):
-            store.post(_LOG, bytes(self))
+            self.post(store)
 
     def post_when_gone(self, store: Store) -> contextlib.AbstractContextManager[object]:
         """Have the store tell all ranks when this process dies, or leaves a ``with`` block."""

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import hmac
 import os
+import resource
 import socket
 import threading
 from collections import defaultdict
@@ -21,13 +22,15 @@ from refimpl.errors import InvalidArgumentError
 HANDSHAKE_SECONDS = 10.0
 MAX_STRANGERS = 256
 # On closing, ranks that still follow the job's news get this long to read the last of it.
-_LINGER_SECONDS = 3.0
+_LINGER_SECONDS = 10.0
+_MAX_FILES = 1 << 16
 
 
 class StoreServer:
     """Serves a store on ``listener`` until :meth:`close`."""
 
     def __init__(self, listener: socket.socket, secret: str) -> None:
+        _allow_many_connections()
         self._secret = secret
         self._values = MemoryStore()
         self._waiting: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
@@ -151,6 +154,15 @@ class StoreServer:
     def _wake(self, key: str) -> None:
         for is_set in self._waiting.get(key, ()):
             is_set.set()
+
+
+def _allow_many_connections() -> None:
+    """A rank keeps a few connections, and the usual limit of 1024 files is only a default."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _reply(client: asyncio.StreamWriter, status: Status, value: bytes) -> None:

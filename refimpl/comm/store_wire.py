@@ -84,7 +84,7 @@ def parse_body(header: Header, data: bytes) -> tuple[str, bytes]:
 
 
 def proof(secret: str, role: bytes, nonces: bytes) -> bytes:
-    """Show knowledge of ``secret``. With the role in it, one end's proof is useless to the other."""
+    """Show knowledge of ``secret``. The role makes one end's proof useless to the other."""
     return hmac.digest(secret.encode(errors="surrogateescape"), role + nonces, "sha256")
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,8 @@ POLL_SECONDS = 0.05
 #: A vendor's library gets at least this long to set itself up, once all its ranks are there.
 SET_UP_SECONDS = 60.0
 _ABORT_SECONDS = 5.0
+# A rank's counts of calls must fit in one value of the store when it leaves.
+_CLOSED_RINGS_KEPT = 1000
 
 _current: ContextVar[World | None] = ContextVar("refimpl world", default=None)
 
@@ -51,11 +54,12 @@ class World:
         self.observers: list[CommObserver] = []
         #: Every open comm context, whoever keeps it.
         self.contexts: list[CommContext] = []
-        #: The ``calls_made`` of every comm context that this rank has had, by a name all agree on.
+        #: The ``calls_made`` of its comm contexts, open or lately closed, by a name all agree on.
         self.calls_made: dict[str, Mapping[str, int]] = {}
         #: The ranks that have left in good order, each with its last :attr:`calls_made`.
         self.departed: dict[int, Mapping[str, Mapping[str, int]]] = {}
         self._names: dict[CommContext, str] = {}
+        self._closed_names: deque[str] = deque()
         self._failing = threading.RLock()
         # A CPU call keeps its own deadline while it blocks. A GPU call has returned by then.
         self._watchdog = Watchdog(self) if device.kind == "cuda" else None
@@ -103,7 +107,9 @@ class World:
             context.close()
         finally:
             self.contexts.remove(context)
-            del self._names[context]
+            self._closed_names.append(self._names.pop(context))
+            if len(self._closed_names) > _CLOSED_RINGS_KEPT:
+                del self.calls_made[self._closed_names.popleft()]
 
     def disconnect_all(self) -> None:
         """Close every comm context, even if closing one of them raises."""
@@ -113,7 +119,7 @@ class World:
                 steps.callback(self.disconnect, context)
 
     def wait_for(self, key: str, what: str, ranks: Sequence[int] = ()) -> bytes:
-        """Wait for a key of the store, until the deadline, a failure, or one of ``ranks`` leaves."""
+        """Wait for a key of the store. A deadline, a failure or ``ranks`` leaving ends the wait."""
         deadline = time.monotonic() + self.timeout
         while True:
             gone = [rank for rank in ranks if rank in self.departed]  # It may set the key, then go.

@@ -13,7 +13,7 @@ UNIQUE_ID_BYTES = 256
 #: What each ``flagcxResult_t`` means. The library's own ``flagcxGetErrorString`` does not say.
 RESULTS = (
     "success", "device error", "system error", "internal error", "invalid argument",
-    "invalid usage", "remote error", "in progress", "error in the vendor's library", "not supported",
+    "invalid usage", "remote error", "in progress", "the vendor's error", "not supported",
 )  # fmt: skip
 
 # A ``flagcxStream_t`` points to a struct whose one member is the CUDA stream.

@@ -98,7 +98,7 @@ def context_type(backend: str) -> type[CommContext]:
 
 
 def open_rank_device(backend: str, local_rank: int) -> tuple[DeviceContext, str]:
-    """Open a rank's device, and return it with its GPU's UUID. A machine's GPUs are dealt in turn."""
+    """Return a rank's device and its GPU's UUID. A machine's ranks take its GPUs in turn."""
     if backend not in ON_GPU:
         return open_device("cpu"), ""
     from refimpl.device.driver import check, count_gpus, cu

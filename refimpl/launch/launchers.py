@@ -28,7 +28,8 @@ class Address(NamedTuple):
     @staticmethod
     def parse(text: str, name: str) -> "Address":
         """Read ``HOST:PORT``, which came from the variable or option ``name``."""
-        match = re.fullmatch(r"(?:([\w.-]{1,253})|\[([\w:.%]+)\]):(\d{1,5})", text, re.ASCII)
+        host_name, ipv6 = r"((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)", r"\[([\w:.%]{2,63})\]"
+        match = re.fullmatch(rf"(?:{host_name}|{ipv6}):(\d{{1,5}})", text, re.ASCII)
         if not match or not 0 < int(match[3]) < 2**16:
             raise InvalidArgumentError(f"{name} must be HOST:PORT, not {text!r:.80}")
         return Address(match[1] or match[2], int(match[3]))

@@ -53,7 +53,7 @@ def membership(seat: Seat, store: Store, backend: str, deadlines: Deadlines) -> 
             context_type = backends.context_type(backend)
             device, gpu = backends.open_rank_device(backend, seat.local_rank)
         except BaseException as error:
-            News.of_error(seat.rank, error).post(store)
+            News.of_error(seat.rank, error).try_to_post(store)
             raise
         world = World(seat.rank, seat.size, store, device, context_type, deadlines.start)
         cleanup.callback(world.close)
@@ -68,7 +68,7 @@ def membership(seat: Seat, store: Store, backend: str, deadlines: Deadlines) -> 
         except BaseException as error:
             device.fail(error)
             # The news goes out before the abort, or the peers would find only a closed socket.
-            News.of_error(seat.rank, error).post(store)
+            News.of_error(seat.rank, error).try_to_post(store)
             world.fail(error)
             raise
 

@@ -59,7 +59,7 @@ def run_processes(job: Job) -> list[Any]:
         try:
             results = _collect(pipes, processes, store)
         except KeyboardInterrupt:
-            News(None, "was interrupted", {}).post(store)
+            News(None, "was interrupted", {}).try_to_post(store)
             children.wait(_INTERRUPT_SECONDS)
             raise
         children.wait(_EXIT_SECONDS)
@@ -101,12 +101,13 @@ def _collect(
                 if error is not None:
                     errors[rank] = error
                     # It may have failed too early to tell the others itself.
-                    News.of_error(rank, error).post(store)
+                    News.of_error(rank, error).try_to_post(store)
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
     if not errors:
         return results
     first = News.first_failure(store)
-    assert first is not None and first.rank is not None
+    if first is None or first.rank is None:  # The store was too full to take the news.
+        raise next(iter(errors.values()))
     raise errors.get(first.rank) or PeerFailedError(str(first))
 
 
@@ -116,10 +117,14 @@ def _ending(
     """Return a rank's result and error, or ``None`` while it runs."""
     # A process that the rank has forked may keep the pipe open, so look at the rank itself too.
     alive = process.poll() is None
-    if pipe.poll():
-        with suppress(EOFError, OSError):
-            result, error = pickle.loads(pipe.recv_bytes())
-            return result, None if error is None else name_rank(error, rank)
-    elif alive:
+    if alive and not pipe.poll():
         return None
-    return None, PeerFailedError(f"rank {rank} {describe_ending(process.wait())}")
+    report, ending = b"", "closed its pipe to spawn"
+    with suppress(EOFError, OSError):
+        report = pipe.recv_bytes() if pipe.poll() else b""
+    if report:
+        result, error = pickle.loads(report)
+        return result, None if error is None else name_rank(error, rank)
+    with suppress(subprocess.TimeoutExpired):
+        ending = describe_ending(process.wait(GRACE_SECONDS))
+    return None, PeerFailedError(f"rank {rank} {ending}")

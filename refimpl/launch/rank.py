@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from refimpl.comm import ProcessGroup
 from refimpl.comm.world import World
 from refimpl.debug.session import attach
-from refimpl.errors import InvalidArgumentError
+from refimpl.errors import InvalidArgumentError, PeerFailedError
 
 #: After a failure, how long the other ranks get to reach their next call, at which they stop.
 GRACE_SECONDS = 3.0
@@ -56,6 +56,8 @@ def run_rank(job: Job, world: World) -> Any:
 
 def name_rank(error: BaseException, rank: int) -> BaseException:
     """Make ``error`` say which rank raised it, keeping its type."""
+    if isinstance(error, SystemExit) and not error.code:  # Raised again, it would mean success.
+        return PeerFailedError(f"rank {rank} called sys.exit() instead of returning a result")
     plain = type(error).__str__ is BaseException.__str__ and len(error.args) == 1
     if plain and isinstance(error.args[0], str):
         if not error.args[0].startswith(f"rank {rank} "):

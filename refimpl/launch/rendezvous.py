@@ -5,6 +5,7 @@ launcher names, or on a free port that it announces through torchrun's store or 
 """
 
 import datetime
+import importlib
 import os
 import secrets
 import socket
@@ -62,7 +63,7 @@ def _connect(one_machine: bool, address: Address, secret: str, timeout: float) -
 
 def _through_torchrun(launch: Launch, secret: str, timeout: float) -> Store:
     """torchrun holds ``MASTER_PORT`` for a store of its own, and no other port is surely free."""
-    from torch import distributed
+    distributed = importlib.import_module("torch.distributed")
 
     master = launchers.master(os.environ)
     key = f"refimpl/port/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"

@@ -147,7 +147,7 @@ def _watch(plan: Plan, children: Children, store: TCPStore) -> str | None:
         for rank in sorted(running):
             if (status := ours[rank].poll()) is not None:
                 running.remove(rank)
-                News(rank, describe_ending(status) if status else None, {}).post(store)
+                News(rank, describe_ending(status) if status else None, {}).try_to_post(store)
                 deadline = math.inf if running else time.monotonic() + plan.timeout
         try:
             news = News.read(store, number, _POLL_SECONDS)

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from refimpl.comm.store import DEFAULT_TIMEOUT
 from refimpl.errors import InvalidArgumentError
 from refimpl.launch import backends
-from refimpl.launch.processes import run_processes
 from refimpl.launch.rank import Job, TracePath, checked_timeout, loading_job
 from refimpl.launch.threads import run_threads
 
@@ -29,7 +28,12 @@ def spawn(
     """Call ``fn(group, *args)`` on each of ``nranks`` ranks, and return the results in rank order.
 
     If a rank raises, the others are stopped and its exception is raised here, naming the rank.
-    ``timeout`` bounds each wait on a peer, in seconds.
+    ``timeout`` bounds each wait on a peer, in seconds. ``debug`` looks for races and for calls that
+    do not match, and ``trace`` names a file for a timeline.
+
+    ``backend`` is ``"local"``, whose ranks are threads; ``"nccl"``, ``"mpi"`` or ``"flagcx"``,
+    whose ranks are processes; or ``"auto"``, for ``nccl`` with a GPU and else ``local``. Processes
+    get copies of ``fn`` and ``args``, which may come from a notebook. At most 256 ranks.
     """
     if not callable(fn):
         raise InvalidArgumentError(f"fn must be a function that takes the group, not {fn!r:.80}")
@@ -44,4 +48,8 @@ def spawn(
             "move that call into a function"
         )
     job = Job(fn, tuple(args), int(nranks), backends.choose(backend), timeout, debug, trace)
-    return run_threads(job) if job.backend == "local" else run_processes(job)
+    if job.backend == "local":
+        return run_threads(job)
+    from refimpl.launch.processes import run_processes  # What it needs is slow to import.
+
+    return run_processes(job)

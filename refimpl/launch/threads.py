@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from refimpl.comm.store import MemoryStore
-from refimpl.comm.world import World
+from refimpl.comm.world import POLL_SECONDS, World
 from refimpl.device.cpu import CpuDevice, usable_cores
 from refimpl.errors import PeerFailedError
 from refimpl.launch.rank import GRACE_SECONDS, Job, name_rank, run_rank
@@ -42,11 +42,20 @@ def run_threads(job: Job) -> list[Any]:
         thread.start()
     culprit = "the caller of spawn"
     try:
-        for _ in threads:
-            rank, error = endings.get()
+        finished = 0
+        while finished < job.nranks:
+            try:
+                rank, error = endings.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                for world in worlds:
+                    world.check_departed()
+                continue
             if error is not None:
                 culprit = f"rank {rank}"
                 raise name_rank(error, rank)
+            finished += 1
+            for world in worlds:  # Processes learn this from the news.
+                world.departed[rank] = worlds[rank].calls_made
     except BaseException as error:
         for world in worlds:
             world.fail(PeerFailedError(f"{culprit} raised {type(error).__name__}"))
