@@ -9,7 +9,7 @@ _LOSS = "The loss"
 Ranks = Annotated[int, typer.Option("--ranks", "-n", help="How many ranks share the vocabulary.")]
 Backend = Annotated[
     str,
-    typer.Option(help="auto, local or nccl. auto is nccl where a GPU is usable, and else local."),
+    typer.Option(help="auto, local, nccl, mpi or flagcx. auto is nccl with a GPU, and else local."),
 ]
 IgnoreIndex = Annotated[
     int, typer.Option(help="Rows with this label count for nothing.", rich_help_panel=_LOSS)

@@ -1,14 +1,12 @@
 """What ``demo`` and ``loss`` report: what each rank held, and whether the answer is right."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from refimpl.cli import _reporting
 from refimpl.cli._sharded import Inputs, Shard
 from refimpl.dtypes import Array
-from refimpl.errors import InvalidArgumentError
 
 
 class Check(NamedTuple):
@@ -26,61 +24,26 @@ def same_bits(shards: Sequence[Shard]) -> Check:
 
 
 def against_definition(
-    name: str, chunks: Iterable[tuple[int, Array]], inputs: Inputs, shards: Sequence[Shard]
-) -> list[Check]:
-    """Hold rank 0's loss and every rank's gradient to ``spec``, a chunk of whole rows at a time."""
-    from refimpl.conformance.loss.bounds import Batch, Reference
-    from refimpl.conformance.loss.problem import Problem
+    logits: Array | str, shape: tuple[int, ...], inputs: Inputs, shards: Sequence[Shard]
+) -> Check:
+    """Hold every rank's answer to ``spec``, as ``refimpl compare --strict`` would anyone's."""
+    from refimpl import conformance
 
-    widths = tuple(shard.stop - shard.start for shard in shards)
-    batch = Batch.of(Problem(np.empty(0), inputs.labels, inputs.upstream, widths, inputs.options))
-    actual = shards[0].loss
-    loss, grad = _Worst("the loss"), _Worst("the gradient")
-    total, total_bound = np.zeros(()), np.zeros(())
-    for first, logits in chunks:
-        rows = slice(first, first + len(logits))
-        upstream = inputs.upstream[rows] if inputs.upstream.ndim else inputs.upstream
-        problem = Problem(logits, inputs.labels[rows], upstream, widths, inputs.options)
-        reference = Reference(problem, batch)
-        if (undefined := np.flatnonzero(np.isnan(reference.grad).any(axis=1))).size:
-            raise InvalidArgumentError(
-                f"{name}: row {first + undefined[0]} has no loss, since it holds NaN or +inf, or "
-                f"only -inf; to get NaN for such rows and the loss of the rest, pass --no-check"
-            )
-        loss_bound, grad_bound = reference.bounds()
-        grad.add(np.hstack([s.grad[rows] for s in shards]), reference.grad, grad_bound, first)
-        if actual.ndim:
-            loss.add(actual[rows], reference.loss, loss_bound, first)
-        else:
-            total, total_bound = total + reference.loss, total_bound + loss_bound
-    if not actual.ndim:
-        loss.add(actual, total, total_bound, 0)
-    return [loss.check(), grad.check()]
-
-
-class _Worst:
-    """The element of a tensor whose error is the largest share of its bound."""
-
-    def __init__(self, tensor: str) -> None:
-        self._tensor, self._share, self._element = tensor, 0.0, ""
-
-    def add(self, actual: Array, expected: Array, bound: Array, first_row: int) -> None:
-        from refimpl.conformance.loss.judge import shares
-
-        share = shares(actual, expected, bound, actual.dtype)
-        if share.max(initial=0) > self._share:
-            at = np.unravel_index(share.argmax(), share.shape)
-            place = f" at {[int(at[0]) + first_row, *map(int, at[1:])]}" if at else ""
-            self._share = float(share[at])
-            self._element = (
-                f"{place} is {float(actual[at]):.9g}, not {expected[at]:.9g} within {bound[at]:.2g}"
-            )
-
-    def check(self) -> Check:
-        if self._share > 1:
-            return Check(False, self._tensor + self._element)
-        used = f"{self._share:.1%} of its rounding bound"
-        return Check(True, f"{self._tensor} matches the float64 definition, within {used}")
+    with _reporting.progress() as progress:
+        report = conformance.compare(
+            logits,
+            inputs.labels.reshape(shape[:-1]),
+            loss=[shard.loss for shard in shards],
+            grad=[shard.grad for shard in shards],
+            upstream=inputs.upstream.reshape(shape[:-1] if inputs.upstream.ndim else ()),
+            strict=True,
+            progress=progress,
+            **inputs.options,
+        )
+    if not report.ok:
+        return Check(False, f"the answer is not that of the float64 definition:\n\n{report}")
+    used = f"{report.results[0].used:.0%} of the rounding bound"
+    return Check(True, f"the loss and gradient match the float64 definition, using {used}")
 
 
 def print_ranks(shards: Sequence[Shard], labels: Array) -> None:

@@ -35,5 +35,5 @@ def command(ranks: _options.Ranks = 4, backend: _options.Backend = "auto") -> No
             f"{shards[0].grad.nbytes / 1000:,.0f} kB of logits."
         )
     print()
-    checks = _verdict.against_definition("the demo", [(0, logits)], inputs, shards)
-    raise typer.Exit(_verdict.print_checks([_verdict.same_bits(shards), *checks]))
+    is_right = _verdict.against_definition(logits, logits.shape, inputs, shards)
+    raise typer.Exit(_verdict.print_checks([_verdict.same_bits(shards), is_right]))

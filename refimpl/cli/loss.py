@@ -79,8 +79,9 @@ def command(
         inputs = _read_inputs(logits, stored, options)
         shards = solve(inputs, ranks, backend)
         checks = [_verdict.same_bits(shards)]
-        if check:
-            checks += _verdict.against_definition(source.name, source.chunks(), inputs, shards)
+        if check and source.rows:
+            _refuse_undefined_rows(source, shards, vocab_size)
+            checks.append(_verdict.against_definition(logits, source.shape, inputs, shards))
 
     if out is not None:
         files.write_tensors(out, _joined(shards, source.shape))
@@ -128,6 +129,18 @@ def _columns(argument: str, start: int, stop: int) -> Array:
         for first, chunk in logits.chunks():
             shard[first : first + len(chunk)] = chunk[:, start:stop]
     return shard
+
+
+def _refuse_undefined_rows(
+    logits: files.StoredTensor, shards: Sequence[Shard], vocab_size: int | None
+) -> None:
+    """NaN fails the check. Where the logits are its cause, blame them and not the answer."""
+    for row in np.flatnonzero(np.isnan(shards[0].grad[:, 0].astype(np.float32)))[:1]:
+        if not np.isfinite(logits.read_rows(row, row + 1)[:, :vocab_size].astype(np.float64).max()):
+            raise InvalidArgumentError(
+                f"{logits.name}: row {row} has no loss, since it holds NaN or +inf, or only -inf; "
+                f"to get NaN for such rows and the loss of the rest, pass --no-check"
+            )
 
 
 def _joined(shards: Sequence[Shard], shape: tuple[int, ...]) -> dict[str, Array]:

@@ -149,7 +149,7 @@ class _Dump:
             logits, labels = stored.astype(self.dtype), whole.labels[rows]
             problem = replace(whole, logits=logits, labels=labels, upstream=slope)
             losses = [] if self.reduced else [loss[rows] for loss in self.losses]
-            grad = self.grad and self.grad.read_rows(rows.start, rows.stop)
+            grad = self.grad.read_rows(rows.start, rows.stop) if self.grad else None
             yield start, Reference(problem, self.batch), Answer(losses, grad)
 
 

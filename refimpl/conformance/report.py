@@ -59,6 +59,8 @@ class Result:
     status: Status = Status.NOT_RUN
     #: Why it did not pass, where no mismatch says so.
     message: str = ""
+    #: What is special about the case's data.
+    about: str = ""
     #: Of a collective case's calls, the one that failed.
     call: str = ""
     #: The largest error, as a share of its bound.
@@ -80,9 +82,9 @@ class Result:
         return f"{self.name}-{self.dtype}-r{self.ranks}"
 
     @property
-    def is_right(self) -> bool:
-        """Whether the values were judged, and none was wrong."""
-        return self.used is not None and not self.mismatches
+    def is_wrong(self) -> bool:
+        """Whether it failed for more than a note."""
+        return self.status is Status.FAILED and bool(self.mismatches or self.message)
 
     def failing(self, message: str, output: str = "") -> Result:
         """Return this result as a failure."""

@@ -44,7 +44,7 @@ def select(
     for pattern in [patterns] if isinstance(patterns, str) else list(patterns) or ["*"]:
         found = [one for one in grid if any(fnmatchcase(k, pattern) for k in (one.name, one.id))]
         if (whole := CASE_ID.fullmatch(pattern)) and whole[1] in names:
-            found = [Result(whole[1], *_types(whole[2], allowed), *rank_counts(int(whole[3])))]  # type: ignore[call-arg]
+            found = [Result(whole[1], _types(whole[2], allowed)[0], rank_counts(int(whole[3]))[0])]
         if not found:
             near = difflib.get_close_matches(pattern, names, 1)
             hint = f"did you mean {near[0]}?" if near else "`refimpl cases list` shows them"
@@ -60,7 +60,7 @@ def _types(given: Types, allowed: tuple[DType, ...]) -> list[str]:
     chosen = []
     for one in given if isinstance(given, Iterable) else [given]:
         try:
-            found = dtypes.as_dtype(one) if one not in ("", "float", "int") else None
+            found = None if str(one) in ("", "float", "int") else dtypes.as_dtype(one)  # Ambiguous.
         except InvalidArgumentError:
             found = None
         if found is None or found not in allowed:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 from refimpl.conformance.report import Result, Status
 from refimpl.conformance.selection import Types, rank_counts
@@ -41,7 +41,6 @@ def case_tests(
     blanks = plan(methods, counts, dtype, cases, large)
     running: list[Session] = []
 
-    @pytest.mark.parametrize("case", blanks, ids=[blank.id for blank in blanks])
     def test(case: Result, request: Any) -> None:
         if not running:
             running.append(start())
@@ -54,4 +53,5 @@ def case_tests(
         for note in result.notes:
             warnings.warn(f"{result.id}: {note}", stacklevel=1)
 
-    return test
+    each_case = pytest.mark.parametrize("case", blanks, ids=[blank.id for blank in blanks])
+    return cast(Callable[..., None], each_case(test))

@@ -19,7 +19,7 @@ from refimpl.conformance.loss.cases import LossCase, loss_cases
 from refimpl.conformance.loss.diagnosis import Evidence, name_failures
 from refimpl.conformance.loss.judge import excuse, judge, judge_refusal
 from refimpl.conformance.loss.problem import DEFAULTS, Problem
-from refimpl.conformance.report import Malformed, Progress, Report, Result, Status, read_versioned
+from refimpl.conformance.report import Malformed, Progress, Report, Result, read_versioned
 from refimpl.conformance.selection import CASE_ID, Types, rank_counts, select
 from refimpl.errors import InvalidArgumentError
 from refimpl.files.stored import blaming
@@ -67,7 +67,8 @@ def _path(folder: str, case_id: str, part: int | str) -> str:
 def _export(root: Path, case: LossCase, blank: Result) -> dict[str, Any]:
     problem = case.problem(np.dtype(blank.dtype), blank.ranks)
     shared = {"labels": problem.labels, "upstream": problem.upstream}
-    options = {name: problem.option(name) for name in DEFAULTS} | {"vocab_size": problem.classes}
+    options = {name: problem.option(name) for name in DEFAULTS}
+    options["vocab_size"] = problem.classes
     if (weight := options.pop("class_weight")) is not None:
         shared["class_weight"] = weight
     (root / "cases").mkdir(exist_ok=True)
@@ -134,19 +135,15 @@ def verify_cases(
         else:
             result = judge(reference := Reference(problem), answer, blank, strict)
             evidence += filter(None, [None if note else Evidence.of(result, reference, answer)])
-        results.append(excuse(result, str(note), strict) if note and _is_wrong(result) else result)
+        results.append(excuse(result, str(note), strict) if note and result.is_wrong else result)
     return Report(f"the results in {root}", tuple(name_failures(results, evidence)))
-
-
-def _is_wrong(result: Result) -> bool:
-    return result.status is Status.FAILED and not result.is_right
 
 
 def _blank(entry: dict[str, Any]) -> Result:
     # File names are made from the id alone, so a manifest cannot point outside its folder.
     if not (parts := CASE_ID.fullmatch(entry["id"])):
         raise InvalidArgumentError(f"{entry['id']!r} is no id")
-    return Result(parts[1], parts[2], *rank_counts(int(parts[3])))  # type: ignore[call-arg]
+    return Result(parts[1], parts[2], rank_counts(int(parts[3]))[0])
 
 
 def _read_problem(root: Path, entry: dict[str, Any], blank: Result) -> Problem:

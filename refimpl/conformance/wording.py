@@ -46,13 +46,16 @@ def describe_report(report: Report) -> str:
 
 def describe_result(result: Result) -> str:
     """Say all that is known of one case."""
-    lines = [line for line in (result.call and f"call: {result.call}", result.message) if line]
+    lines = [f"call: {result.call}"] if result.call else []
+    lines += [result.message] if result.message else []
     lines += map(_mismatch, result.mismatches)
     lines += (f"matches: {match}" for match in result.matches)
     lines += (f"note: {note}" for note in result.notes)
+    if result.about and not result.matches:
+        lines.append(f"about this case: {result.about}")
     if result.smallest:
         lines.append("smallest failing input:")
-        lines += (f"  {key} = {_short(str(value))}" for key, value in result.smallest.items())
+        lines += (f"  {key} = {_short(_spelled(value))}" for key, value in result.smallest.items())
     if result.output:
         lines += ["its output:", textwrap.indent(result.output, "  | ")]
     if result.rerun:
@@ -90,6 +93,12 @@ def _totals(report: Report) -> str:
 def _some(results: Iterable[Result], shown: int = 4) -> str:
     ids = [result.id for result in results]
     return ", ".join(ids[:shown]) + (f" and {len(ids) - shown} more" if len(ids) > shown else "")
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_spelled, value))}]"
+    return f"{value:.9g}" if isinstance(value, float) else str(value)  # Enough for any float32.
 
 
 def _short(text: str) -> str:

@@ -8,16 +8,16 @@ import pytest
 from refimpl.cli import _sharded, demo
 
 
-def test_four_ranks_agree_with_the_definition(cli, run):
-    status, out, _ = cli("demo", "--backend", run.backend)
+def test_four_ranks_agree_with_the_definition(cli, backend):
+    status, out, _ = cli("demo", "--backend", backend)
     assert status == 0
-    assert f"back end {run.backend}, 4 ranks" in out
+    assert f"back end {backend}, 4 ranks" in out
     table = re.findall(r"\[(\d+), (\d+)\) +(\d+)  (\w{12})", out)
     starts, stops, owned, digests = zip(*table, strict=True)
     assert (*starts, "50257") == ("0", *stops)
     assert sum(map(int, owned)) == demo.ROWS
     assert len(set(digests)) == 1
-    assert len(re.findall("^ok ", out, re.MULTILINE)) == 3
+    assert len(re.findall("^ok ", out, re.MULTILINE)) == 2
 
 
 def nudge_one_ranks_loss(shards):
@@ -41,9 +41,9 @@ def plant_nan(shards):
     ("fault", "complaint"),
     [
         (nudge_one_ranks_loss, "the ranks have different losses"),
-        (spoil_every_loss, "the loss at [5] is"),
-        (drop_a_small_gradient, "the gradient at [3, 12567] is 0, not"),
-        (plant_nan, "the gradient at [0, 37693] is nan"),
+        (spoil_every_loss, "loss on rank 0, row 5: expected"),
+        (drop_a_small_gradient, "grad on rank 1, row 3, column 12567: expected"),
+        (plant_nan, "grad on rank 3, row 0, column 37693: expected"),
     ],
 )
 def test_a_wrong_answer_fails(cli, monkeypatch, fault, complaint):
@@ -54,8 +54,8 @@ def test_a_wrong_answer_fails(cli, monkeypatch, fault, complaint):
 
     monkeypatch.setattr(demo, "solve", solve)
     status, out, _ = cli("demo", "--backend", "local")
-    assert (status, out.count("FAILED")) == (1, 1)
-    assert f"FAILED  {complaint}" in out
+    assert (status, out.count("\nFAILED  "), out.count("\nok  ")) == (1, 1, 1)
+    assert complaint in out
 
 
 @pytest.mark.parametrize("words", [("--ranks", 0), ("--ranks", 10**9), ("--backend", "gloo")])

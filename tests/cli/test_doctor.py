@@ -17,13 +17,14 @@ def only_local(monkeypatch):
     monkeypatch.setattr(backends, "NAMES", ("local",))
 
 
-def test_a_back_end_is_tried_or_has_a_reason(cli, run):
+def test_a_back_end_is_tried_or_has_a_reason(cli, backend, monkeypatch):
+    absent = [name for name in backends.NAMES if backends.why_unavailable(name)]
+    monkeypatch.setattr(backends, "NAMES", tuple({"local", "nccl", backend, *absent}))
     status, out, _ = cli("doctor")
     assert status == 0, out
-    assert line(out, f"back end {run.backend}")[0] == "ok"
-    for name in backends.NAMES:
-        if reason := backends.why_unavailable(name):
-            assert line(out, f"back end {name}") == ("absent", reason)
+    assert line(out, f"back end {backend}")[0] == "ok"
+    for name in absent:
+        assert line(out, f"back end {name}") == ("absent", backends.why_unavailable(name))
     assert f"means '{backends.choose('auto')}'" in out
 
 

@@ -31,9 +31,9 @@ def written(path="out.npz"):
     return tensors["loss"], tensors["grad"]
 
 
-@pytest.mark.parametrize("out", ["out.npz", "out.safetensors"])
-def test_three_ranks(loss, run, out):
-    status, text, _ = loss("x.npy", "y.npy", "--ranks", 3, "--backend", run.backend, "--out", out)
+def test_three_ranks(loss, backend):
+    out = "out.safetensors"
+    status, text, _ = loss("x.npy", "y.npy", "--ranks", 3, "--backend", backend, "--out", out)
     assert status == 0
     assert_loss_and_grad(*written(out), LOGITS, LABELS)
     mean, _ = spec.cross_entropy(LOGITS, LABELS, reduction="mean")
@@ -101,9 +101,10 @@ def test_one_row_and_none(loss, shape):
     assert_loss_and_grad(*written(), logits, labels)
 
 
-def test_rows_with_no_loss_are_named(loss):
+@pytest.mark.parametrize(("where", "value"), [(6, np.nan), (6, np.inf), (slice(None), -np.inf)])
+def test_rows_with_no_loss_are_named(loss, where, value):
     logits = LOGITS.copy()
-    logits[0, 2] = logits[1, 1, 6] = np.nan  # The first is in a row that is ignored.
+    logits[0, 2, where] = logits[1, 1, where] = value  # The first is in a row that is ignored.
     np.save("x.npy", logits)
     status, _, err = loss("x.npy", "y.npy", "--out", "out.npz")
     assert (status, Path("out.npz").exists()) == (2, False)

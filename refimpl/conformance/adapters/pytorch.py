@@ -82,6 +82,9 @@ def loss_parallel(
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Shard, parallel
 
+    if class_weight is not None and ignore_index < 0 and ignore_index in labels:
+        # Its backward pass looks up the ignored label's weight, and raises.
+        raise NotImplementedError("loss_parallel cannot have both class weights and ignored rows")
     mesh = DeviceMesh.from_group(group, logits.device.type)
 
     def forward(x: Tensor) -> Tensor:

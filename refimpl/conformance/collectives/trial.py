@@ -53,7 +53,7 @@ class Trial:
         # A maximum may use the whole type, in which a signed and an unsigned comparison differ.
         top //= 1 if op in ("max", "min") else terms or self.ranks
         signed = self.dtype.kind != "u"
-        whole = self.random.randint(-top * signed, top, size, np.int64)
+        whole: Array = self.random.randint(-top * signed, top, size, np.int64)
         if op == "prod":  # Up to four ranks have a factor of 2 or 3, so a product is at most 81.
             ranks = np.arange(self.ranks).reshape(-1, *[1] * (whole.ndim - 1))
             chosen = (ranks + self.random.randint(self.ranks, size=size[1:])) % self.ranks < 4

@@ -31,5 +31,6 @@ class Log:
         with self.path.open("rb") as file:
             file.seek(max(0, self.path.stat().st_size - _READ_BYTES))
             printed = file.read(_READ_BYTES).decode(errors="replace").splitlines()
-        lines = [line for line in printed if not _NOISE.match(line)] + traceback.splitlines()
+        lines = [line for line in printed if not _NOISE.match(line)]
+        lines += (line for line in traceback.splitlines() if line.strip(" ^~"))
         return "\n".join(line[:300] for line in lines[-_SHOWN_LINES:])

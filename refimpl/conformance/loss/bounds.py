@@ -115,8 +115,8 @@ class Reference:
         log_p = exponent + log_sum
 
         # 2. The loss is a sum of q * log p, and of the z-loss.
-        magnitude = _total(r.q * r.surprise) + z_loss * r.lse**2
-        loss = _total(r.q * log_p) + (4 * u + 2 * v) * magnitude + r.smoothing_error
+        magnitude = _total(r.q * r.surprise) + z_loss * r.lse * r.lse
+        loss = _total(r.q * log_p) + (8 * u + 2 * v) * magnitude + r.smoothing_error
         loss += z_loss * (2 * r.lse + log_sum) * log_sum
         summed = 0.0
         if self._reduced:
@@ -131,7 +131,7 @@ class Reference:
         grad = r.p * (mass * np.expm1(np.minimum(log_p, 50)) + mass_error)
         # Autograd through the maximum leaves the residue of sum(p) - 1 in the maximum's column.
         grad += r.is_top * (mass * np.minimum(log_sum, 1) + mass_error)
-        grad += (4 * u + 2 * v + summed) * (mass * r.p + r.q)
+        grad += (8 * u + 2 * v + summed) * (mass * r.p + r.q)
         grad = grad * r.slope + (16 * u + 4 * v) * (mass * r.p + r.q) if cap else grad
         grad += (1 + mass) * r.tiny + (2 * float(out.smallest_subnormal) if twice else 0)
         grad *= scale * np.abs(self._upstream)[:, None]

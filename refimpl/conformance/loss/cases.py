@@ -41,6 +41,12 @@ class LossCase:
     #: The rows are repeated until each shard has more than this many elements.
     elements: int = 0
 
+    @property
+    def about(self) -> str:
+        """The first line of what each recipe says of itself."""
+        docs = (getattr(recipe, "func", recipe).__doc__ or "" for recipe in self.recipes)
+        return " ".join(doc.partition("\n")[0] for doc in docs)
+
     def problem(self, dtype: DType, ranks: int) -> Problem:
         """Make the case's data."""
         options = {k: v(ranks) if callable(v) else v for k, v in self.options.items()}
@@ -109,7 +115,7 @@ def _options() -> Iterator[LossCase]:
         "smoothing-others": {"smoothing": "others"},
     }
     for name, kind in kinds.items():
-        smooth = partial(_case, label_smoothing=0.1, **kind)
+        smooth: Callable[..., LossCase] = partial(_case, label_smoothing=0.1, **kind)
         yield smooth(name, _each(6))
         yield smooth(f"{name}-strong", _each(33), label_smoothing=0.75)
         yield smooth(f"{name}-slight", _each(6), label_smoothing=0.001)
@@ -146,6 +152,13 @@ def _options() -> Iterator[LossCase]:
         yield _case(reduction, _each(9), reduction=reduction)
         yield _case(f"{reduction}-ignored", _each(9), r.ignoring, reduction=reduction)
         yield _case(f"{reduction}-weighted", _each(9), r.weighted, r.ignoring, reduction=reduction)
+        yield _case(f"{reduction}-z-loss", _each(9), r.ignoring, z_loss=0.01, reduction=reduction)
+        smooth = partial(_case, label_smoothing=0.1, reduction=reduction)
+        yield smooth(f"{reduction}-smoothing", _each(9), r.ignoring)
+    yield _case(
+        "mean-smoothing-weighted", _each(9), r.weighted, label_smoothing=0.1, reduction="mean"
+    )
+    yield _case("mean-rows-1031", _each(5), rows=1031, reduction="mean")
     yield _case(
         "everything", _uneven, r.weighted, r.ignoring, r.padding,
         vocab_size=lambda ranks: sum(_uneven(ranks)) - 1, ignore_index=2, label_smoothing=0.15,

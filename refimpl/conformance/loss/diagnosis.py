@@ -6,6 +6,7 @@ failed a case that the candidate passed.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,10 +72,22 @@ class Evidence:
             reference = Reference(problem.take_rows(rows))
         return cls(result.id, reference, answer, failed)
 
+    @cached_property
+    def _bounds(self) -> tuple[Array, Array]:
+        """The most forgiving bounds that still give the verdict."""
+        reference, (losses, grad) = self.reference, self.answer
+        for allowance in reversed(Allowance):
+            of_loss, of_grad = reference.bounds(allowance)
+            parts = [(loss, reference.loss, of_loss) for loss in losses]
+            parts += [] if grad is None else [(grad, reference.grad, of_grad)]
+            if not self.failed or any((shares(*part) > 1).any() for part in parts):
+                break
+        return of_loss, of_grad
+
     def _parts(self, suspect: Suspect) -> Iterator[tuple[Array, Array, Array, Array]]:
         """Yield ``(actual, predicted, expected, bound)`` for each rank's loss and gradient."""
         reference, (losses, grad) = self.reference, self.answer
-        loss_bound, grad_bound = reference.bounds(Allowance.SECOND_ROUNDING)
+        loss_bound, grad_bound = self._bounds
         for rank, (loss, shard_grad) in enumerate(suspect.answers(reference.problem)):
             if rank < len(losses):
                 yield losses[rank], loss, reference.loss, loss_bound
@@ -127,8 +140,8 @@ class Evidence:
             if actual is None or not self.finite or len(np.unique(right[telling])) < 2:
                 continue
             factor = float(np.median(actual[telling].astype(np.float64) / right[telling]))
-            off, close = (shares(actual, c * right, 4 * abs(c) * bound).max() for c in (1, factor))
-            if close <= 1 < off:
+            fits = shares(actual, factor * right, 2 * abs(factor) * bound).max() <= 1
+            if fits and shares(actual, right, bound).max() > 1 and abs(factor - 1) > 1e-5:
                 inverse = f" (1 / {1 / factor:.5g})" if 0 < abs(factor) < 0.5 else ""
                 found.append(f"the {name} is {factor:.6g}{inverse} times the right one")
         return "; ".join(found)

@@ -31,6 +31,21 @@ def shares(actual: Array, expected: Array, bound: Array, dtype: DType | None = N
     return np.where(np.isnan(share), np.inf, share)
 
 
+def truncated(values: Array, dtype: DType) -> Array:
+    """Round towards zero."""
+    nearest = values.astype(dtype)
+    too_far = np.abs(nearest.astype(np.float64)) > np.abs(values)
+    return np.where(too_far, np.nextafter(nearest, np.zeros_like(nearest)), nearest)
+
+
+def _is_truncated(actual: Array, expected: Array) -> bool:
+    """Truncation errs no more than a second rounding does, but always to one side."""
+    with np.errstate(all="ignore"):
+        cut = truncated(expected, actual.dtype)
+        telling = cut != expected.astype(actual.dtype)
+    return len(np.unique(expected[telling])) >= 32 and bool(np.mean(actual == cut) > 0.98)
+
+
 class Tally:
     """The verdict so far on a loss and its gradient, which may arrive in chunks of rows."""
 
@@ -102,8 +117,9 @@ class Tally:
         for allowance in Allowance:
             share = shares(actual, expected, bound(allowance), dtype)
             if share.max(initial=0) <= 1:
-                self.needed = max(self.needed, allowance)
-                if not (allowance and self._strict):
+                is_biased = allowance and dtype is not None and _is_truncated(actual, expected)
+                self.needed = max(self.needed, Allowance.ROUNDING if is_biased else allowance)
+                if not (is_biased or (allowance and self._strict)):
                     self._used = max(self._used, float(share.max(initial=0)))
                     return
                 allowance = Allowance.ROUNDING

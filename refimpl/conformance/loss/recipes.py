@@ -151,7 +151,7 @@ def shifted(d: Draft, by: Sequence[float]) -> None:
 
 
 def scaled(d: Draft, by: float) -> None:
-    """Logits that are larger by a factor."""
+    """The logits are large."""
     d.x *= by
 
 
@@ -176,7 +176,10 @@ def masked_tiles(d: Draft) -> None:
 
 
 def ignoring(d: Draft, every: int = 3, holding: Sequence[float] = ()) -> None:
-    """Some rows are ignored. ``holding`` is what their logits are."""
+    """Some rows are ignored.
+
+    ``holding`` is what their logits are.
+    """
     d.labels[every // 2 :: every] = d.options.setdefault("ignore_index", -100)
     if holding:
         rows = d.labels == d.options["ignore_index"]
@@ -195,13 +198,13 @@ def weighted(d: Draft) -> None:
 
 
 def upstream(d: Draft, values: Sequence[float]) -> None:
-    """Other upstream gradients."""
+    """The upstream gradients are all alike, or lie far apart."""
     d.upstream = d.cycle(values)
 
 
 def narrow_labels(d: Draft) -> None:
     """Labels are int32."""
-    d.labels = d.labels.astype(np.int32)  # type: ignore[assignment]
+    d.labels = d.labels.astype(np.int32)
 
 
 def stray_label(d: Draft, negative: bool = False) -> None:

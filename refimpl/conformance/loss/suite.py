@@ -40,22 +40,24 @@ class LossSuite:
         if missing := sorted(problem.needs - self._signature.supports):
             message = f"the candidate has no parameter {missing[0]}"
             return replace(blank, status=Status.UNSUPPORTED, message=message)
+        blank = replace(blank, about=case.about)
         if case.invalid:
             result = self._refusal(problem, blank)
-        else:
-            result, reference, answer = self._try(case, problem, blank)
-            if answer is not None and not case.lenient:
-                self._evidence += filter(None, [Evidence.of(result, reference, answer)])
-        if case.lenient and result.status is Status.FAILED and not result.is_right:
+            return excuse(result, case.lenient, self._strict) if result.is_wrong else result
+        result, reference, answer = self._try(case, problem, blank)
+        if case.lenient and result.is_wrong:
             # A candidate that fails everywhere must not be told that this case is its weakness.
             control = self._case_of(replace(blank, name="random"))
-            if case.invalid or self._try(*control, blank)[0].is_right:
+            if not self._try(*control, blank)[0].is_wrong:
                 return excuse(result, case.lenient, self._strict)
+        if answer is not None:
+            self._evidence += filter(None, [Evidence.of(result, reference, answer)])
         return result
 
     def explain(self, results: Sequence[Result]) -> list[Result]:
         """Add the known mistakes that match, and shrink the first failure of each cause."""
-        explained, causes = [], set()
+        explained = []
+        causes: set[tuple[str, ...]] = set()
         for result in name_failures(results, self._evidence):
             is_first = result.status is Status.FAILED and cause(result) not in causes
             if is_first and len(causes) < SHOWN_CAUSES:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from refimpl import dtypes
+from refimpl.conformance.loss.judge import truncated
 from refimpl.conformance.loss.steps import Steps, step
 from refimpl.dtypes import Array
 
@@ -145,8 +146,4 @@ class Truncated(Steps):
 
     @step
     def grad(self) -> Array:
-        exact = self.rounded(super().grad)
-        nearest = exact.astype(self.problem.logits.dtype)
-        too_far = np.abs(nearest.astype(np.float64)) > np.abs(exact)
-        inner = np.nextafter(nearest, np.zeros_like(nearest))
-        return np.where(too_far, inner, nearest).astype(np.float64)
+        return truncated(super().grad, self.problem.logits.dtype).astype(np.float64)

@@ -13,7 +13,7 @@ class SmoothingOverShard(Steps):
 
     @step
     def smoothed(self) -> Array:
-        return self.live & self.is_mine
+        return np.asarray(self.live & self.is_mine)
 
 
 class SmoothingByWidth(Steps):

@@ -8,7 +8,7 @@ from refimpl.dtypes import Array
 
 
 class ShardSoftmax(Steps):
-    """Softmax taken over the shard alone."""
+    """Each rank takes the softmax of its own shard, and nothing is reduced."""
 
     @step
     def top(self) -> Array:
@@ -17,6 +17,10 @@ class ShardSoftmax(Steps):
     @step
     def total(self) -> Array:
         return row_sum(self.terms[:, self.mine])
+
+    @step
+    def hit(self) -> Array:
+        return np.asarray(super().hit & self.is_mine)
 
 
 class SumNotReduced(Steps):
@@ -93,7 +97,8 @@ class MaximaSummed(Steps):
 
     @step
     def top(self) -> Array:
-        return np.sum([self.z[:, s].max(axis=1, initial=-np.inf) for s in self.shards], 0)[:, None]
+        tops = [self.z[:, s].max(axis=1, keepdims=True, initial=-np.inf) for s in self.shards]
+        return np.asarray(sum(tops))
 
     @step
     def terms(self) -> Array:
@@ -157,6 +162,38 @@ class NarrowLogits(Steps):
     @step
     def z(self) -> Array:
         return self.rounded(super().z, self.variant)
+
+
+class NarrowSum(Steps):
+    """Each shard's sum of exponentials stored in a 16-bit type."""
+
+    variants = (dtypes.bfloat16, dtypes.float16)
+
+    @step
+    def total(self) -> Array:
+        sums = [self.rounded(row_sum(self.terms[:, s]), self.variant) for s in self.shards]
+        return np.asarray(np.sum(sums, axis=0))
+
+
+class LogitsClamped(Steps):
+    """Logits clamped to a fixed range."""
+
+    variants = (1e4, 65504.0, 100.0, 88.0, 80.0, 50.0, 30.0)
+
+    @step
+    def capped(self) -> Array:
+        return np.clip(super().capped, -self.variant, self.variant)
+
+
+class ExponentFloor(Steps):
+    """Logits less their maximum clamped from below, which caps the loss."""
+
+    variants = (-64.0, -20.0, -30.0, -50.0, -80.0)
+
+    @step
+    def z(self) -> Array:
+        z = super().z
+        return np.where(self.live, np.maximum(z, z.max(axis=1, keepdims=True) + self.variant), z)
 
 
 class EpsilonInSum(Steps):

@@ -79,6 +79,14 @@ class ClampedNotMasked(Steps):
         )
 
 
+class TargetByValue(Steps):
+    """Target found by its logit's value, so that ties count as targets too."""
+
+    @step
+    def hit(self) -> Array:
+        return np.asarray(self.x == row_sum(np.where(super().hit, self.x, 0)))
+
+
 class TargetNotReduced(Steps):
     """Target's logit not reduced across ranks."""
 
