@@ -24,7 +24,7 @@ import numpy as np
 from numba import cuda
 
 from refimpl import course, ops, spec
-from refimpl.kernels.user import enqueue_kernel
+from refimpl.debug import enqueue_kernel
 
 np.set_printoptions(precision=4, suppress=True)
 device = course.open_gpu()

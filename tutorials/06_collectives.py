@@ -28,7 +28,7 @@ from numba import cuda
 
 import refimpl
 from refimpl import course
-from refimpl.kernels.user import enqueue_kernel
+from refimpl.debug import enqueue_kernel
 
 P = 4
 inputs = [np.arange(1, 5, dtype=np.float32) * 10**rank for rank in range(P)]

@@ -211,13 +211,13 @@ course.show("10_training")
 # %%
 # A falling loss proves very little. Alone, that curve would pass for a slightly worse model, and
 # could go unnoticed for months. The test that works takes one step: **join the ranks' gradients,
-# and compare them with one rank's.**
+# and compare them with one rank's.** A group of one gives us the unsplit model.
 
 
 def first_gradients(group):
-    w, batch = my_weights(group), examples[:BATCH]
-    kinds = ops.c_identity_grad, no_all_reduce
-    return [loss_and_gradients(group, w, batch, kind)[1] for kind in kinds]
+    alone = group.new_group([group.rank])
+    cases = (alone, ops.c_identity_grad), (group, ops.c_identity_grad), (group, no_all_reduce)
+    return [loss_and_gradients(g, my_weights(g), examples[:BATCH], kind)[1] for g, kind in cases]
 
 
 def compare_joined(ranks, whole):
@@ -226,8 +226,7 @@ def compare_joined(ranks, whole):
         course.compare(f"the gradient of {name}", joined, whole[name])
 
 
-whole, _ = refimpl.spawn(first_gradients, 1)[0]
-right, wrong = zip(*refimpl.spawn(first_gradients, 2), strict=True)
+(whole, _), right, wrong = zip(*refimpl.spawn(first_gradients, 2), strict=True)
 compare_joined(right, whole)
 print("with the all-reduce, all four gradients agree")
 with course.caught(AssertionError):

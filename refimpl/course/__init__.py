@@ -5,17 +5,19 @@ alone, and may change with it.
 """
 
 from refimpl.course.exercises import check, why_wrong
-from refimpl.course.experiments import best_device, caught, compare, open_gpu, pretend
-from refimpl.course.pictures import figure, show
+from refimpl.course.experiments import caught, compare, device_kind, open_gpu, pretend, say
+from refimpl.course.pictures import figure, mark, show
 
 __all__ = [
-    "best_device",
     "caught",
     "check",
     "compare",
+    "device_kind",
     "figure",
+    "mark",
     "open_gpu",
     "pretend",
+    "say",
     "show",
     "why_wrong",
 ]

@@ -2,8 +2,10 @@
 
 import functools
 import os
+import re
+import textwrap
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,28 +13,27 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refimpl.device import DeviceContext, Stream, Tensor, open_device
-from refimpl.errors import BackendUnavailableError
 from refimpl.kernels.simulator import SimulatedGpu
 from refimpl.kernels.user import enqueue_kernel
+from refimpl.launch.backends import why_unavailable
 
 # A lesson's launches are tiny on purpose. Numba reads this when it compiles, in any rank's process.
 os.environ.setdefault("NUMBA_CUDA_LOW_OCCUPANCY_WARNINGS", "0")
 
 # One sleep on a GPU lasts a millisecond at most.
 _NAP_NANOSECONDS = 1 << 17
+# As much as a page of the manual shows.
+_LINE_WIDTH = 96
 
 
-def best_device(otherwise: Callable[[], DeviceContext] = open_device) -> DeviceContext:
-    """Open the first GPU, or the CPU if there is none."""
-    try:
-        return open_device("cuda")
-    except BackendUnavailableError:
-        return otherwise()
+def device_kind() -> str:
+    """Return ``"cuda"`` if a GPU and the libraries for it are here, and else ``"cpu"``."""
+    return "cpu" if why_unavailable("nccl") else "cuda"
 
 
 def open_gpu() -> DeviceContext:
     """Open the first GPU, or the simulator if there is none."""
-    return best_device(SimulatedGpu)
+    return open_device("cuda") if device_kind() == "cuda" else SimulatedGpu()
 
 
 def pretend(
@@ -62,15 +63,22 @@ def _sleeping_kernel() -> Any:
     return cuda.jit(sleep)
 
 
+def say(message: object) -> None:
+    """Print a message so that it fits a page: long lines wrapped, and lessons' paths cut short."""
+    for line in re.sub(r"/\S*/(?=tutorials/)", "", str(message)).splitlines():
+        indent = " " * (len(line) - len(line.lstrip()) + 4)
+        print(textwrap.fill(line, _LINE_WIDTH, subsequent_indent=indent, break_on_hyphens=False))
+
+
 @contextmanager
-def caught(kind: type[Exception]) -> Iterator[None]:
+def caught(*kinds: type[Exception]) -> Iterator[None]:
     """Print the error that a ``with`` block raises. It is an error if the bug goes uncaught."""
     try:
         yield
-    except kind as error:
-        print(f"{type(error).__name__}: {error}")
+    except kinds as error:
+        say(f"{type(error).__name__}: {error}")
     else:
-        raise AssertionError(f"the planted bug should have raised {kind.__name__}")
+        raise AssertionError(f"the planted bug should have raised {kinds[0].__name__}")
 
 
 def compare(what: str, actual: ArrayLike, expected: ArrayLike, within: float = 1e-5) -> None:

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from refimpl.debug.trace_file import read_trace
 from refimpl.errors import BackendUnavailableError
 
 #: Where a lesson that runs as a script leaves its pictures.
@@ -27,6 +28,16 @@ def figure(rows: int = 1, columns: int = 1, height: float = 3.0, **options: Any)
         }
     )
     return pyplot.subplots(rows, columns, figsize=(7.2, height), layout="constrained", **options)[1]
+
+
+def mark(axes: Any, trace: Path, work: str, label: str) -> None:
+    """Point out, in a timeline of ``trace``, a piece of work that is too short to be seen."""
+    bars, _ = read_trace(trace)
+    bar = next(bar for bar in bars if bar.name == work)
+    lanes = {tick.get_text(): tick.get_position()[1] for tick in axes.get_yticklabels()}
+    place = bar.start - min(each.start for each in bars), lanes[bar.row.name]
+    axes.plot(*place, "D", color="C1", markersize=5, zorder=5)
+    axes.annotate(label, place, (7, 0), textcoords="offset points", va="center", color="C1")
 
 
 def show(name: str) -> None:

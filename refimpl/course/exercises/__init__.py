@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.course.exercises import arithmetic, kernels, messages, ordering
+from refimpl.course.exercises import arithmetic, kernels, messages, ordering, planning
+from refimpl.course.experiments import say
 from refimpl.errors import InvalidArgumentError, RefimplError
 
 NOT_ANSWERED = "the function still raises NotImplementedError"
@@ -24,6 +25,9 @@ _CHECKS: dict[int, Callable[[Any], None]] = {
     8: ordering.two_buckets,
     9: messages.predictions,
     10: messages.gathered_rows_backward,
+    11: planning.waits,
+    12: planning.all_to_all,
+    13: messages.whole_loss,
 }
 
 
@@ -47,4 +51,4 @@ def why_wrong(lesson: int, answer: Any) -> str | None:
 def check(lesson: int, answer: Any) -> None:
     """Print whether an answer to a lesson's exercise is right."""
     reason = why_wrong(lesson, answer)
-    print(f"Exercise {lesson}: " + ("right." if reason is None else f"not yet: {reason}"))
+    say(f"Exercise {lesson}: " + ("right." if reason is None else f"not yet: {reason}"))

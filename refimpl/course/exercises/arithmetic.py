@@ -1,6 +1,5 @@
 """The exercises that are NumPy alone."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from refimpl.course.experiments import compare, require
 
 def temperature(answer: Any) -> None:
     """Lesson 1."""
-    cases = [
+    cases: list[tuple[list[float], int, float]] = [
         ([0, 1, 2, 3], 0, 1.0),
         ([2, -1, 0.5], 2, 0.5),
         ([-500, -501, -503], 1, 2.0),
@@ -39,8 +38,10 @@ def entropy_merge(answer: Any) -> None:
     for offset in (0, 2000):
         parts = [summary(shard) for shard in np.split(row + offset, 3)]
         for order in (parts, parts[::-1]):
-            merged = functools.reduce(answer, order)
-            require(np.shape(merged) == (3,), "return (top, total, weighted)")
+            merged = order[0]
+            for part in order[1:]:
+                merged = answer(merged, part)
+                require(np.shape(merged) == (3,), "return (top, total, weighted)")
             whole = summary(row + offset)
             for name, got, want in zip(("top", "total", "weighted"), merged, whole, strict=True):
                 compare(f"for logits near {offset}, the merged {name}", got, want)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from refimpl import conformance
 from refimpl.comm import ProcessGroup
 from refimpl.course.exercises.lockstep import Exchange, lockstep
 from refimpl.course.experiments import compare, require
@@ -72,3 +73,20 @@ def gathered_rows_backward(answer: Any) -> None:
         compare("dw", result[1], mine(group, x.T @ dy, 1))
 
     spawn(run_rank, size, backend="local", debug=True)
+
+
+def whole_loss(answer: Any) -> None:
+    """Lesson 13."""
+    cases = [
+        "plain",
+        "shard-edges",
+        "large-offset",
+        "masked-shard",
+        "upstream-range",
+        "uneven-shards",
+    ]
+    cases += ["empty-first-shard", "ignored-rows", "ignore-index-zero", "ignored-nan"]
+    report = conformance.check(answer, ranks=3, cases=cases, strict=True, timeout=20)
+    if any("NotImplementedError" in result.message for result in report.results):
+        raise NotImplementedError
+    require(report.counts["passed"] == len(cases), f"the checker says:\n{report}")

@@ -1,0 +1,237 @@
+r"""
+12. NCCL with no wrapper
+========================
+
+**Take refimpl away. What is left between a Python script and the sum of two GPUs' arrays?**
+
+Less than you may think: two C libraries, and about a dozen calls. NVIDIA's *driver* owns the GPU,
+and NCCL moves data between GPUs. The packages cuda-python and nccl4py let Python call them, one
+function for one function.
+
+This lesson reads a script that finds the sharded loss with those calls alone, and then runs it on
+what it takes for two machines. Without a GPU the script uses stand-ins, which imitate just these
+calls in NumPy.
+"""
+
+# %%
+# Connect
+# -------
+# The script is ``refimpl/course/by_hand.py``. In it ``cu`` is the driver and ``nccl`` is NCCL. The
+# first surprise is that C has no exceptions, so every driver call must be checked:
+#
+# .. literalinclude:: /../refimpl/course/by_hand.py
+#    :pyobject: check
+#
+# A *context* is a process's share of a GPU, and each thread has a current one. We take the
+# *primary* context, which all libraries in a process share. The rest is lesson 7.
+#
+# .. literalinclude:: /../refimpl/course/by_hand.py
+#    :pyobject: connect
+#
+# Memory
+# ------
+# There are no tensors here. An allocation is an address, which is a plain integer. It knows nothing
+# of shape, type or even size, and nobody frees it for you. Copies go into the stream like kernels,
+# so the host must wait before it looks at what it asked for.
+#
+# .. literalinclude:: /../refimpl/course/by_hand.py
+#    :pyobject: upload
+#
+# .. literalinclude:: /../refimpl/course/by_hand.py
+#    :pyobject: download
+#
+# A collective
+# ------------
+# So an NCCL call has to be told all that a tensor would know: the two addresses, a count and a
+# type. Then come the communicator, and the stream on which to enqueue. The upload, the collective
+# and the download share one stream, so they need no event.
+#
+# .. literalinclude:: /../refimpl/course/by_hand.py
+#    :pyobject: all_gather
+#
+# And that is enough for the loss. Here is the whole course in one function, with NumPy where the
+# kernels would be:
+#
+# .. literalinclude:: /../refimpl/course/by_hand.py
+#    :pyobject: sharded_loss
+#
+# Let us run it. ``spawn`` only starts the ranks and lends its store. We do not touch its
+# communicator.
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+
+import numpy as np
+
+import refimpl
+from refimpl import course, spec
+from refimpl.course import by_hand
+
+
+def loss_by_hand(group):
+    comm, stream = by_hand.connect(group.world.store, group.rank, group.size, group.rank)
+    loss = by_hand.sharded_loss(group.rank, group.size, comm, stream)
+    by_hand.disconnect(comm, stream)
+    return loss
+
+
+print("running on:", by_hand.LIBRARIES)
+losses = refimpl.spawn(loss_by_hand, 2)
+expected, _ = spec.cross_entropy(*by_hand.batch(), reduction="mean")
+course.compare("the loss", losses, [expected] * 2)
+print(f"rank 0 {losses[0]:.5f}, rank 1 {losses[1]:.5f}, specification {expected:.5f}")
+
+# %%
+# A planted bug: bytes for elements
+# ---------------------------------
+# The driver counts in bytes, and NCCL in elements. With both in one function, it is easy to write
+# ``nbytes`` once too often.
+#
+# .. admonition:: Predict
+#    :class: hint
+#
+#    We all-reduce 6 float32 in place, and give NCCL the count 24. Will there be an error? Will the
+#    six sums be right?
+#
+# To see all that happens, we put the six at the start of a larger allocation, and fill the rest
+# with :math:`-1`. That is a *guard region*: memory that nothing should touch.
+
+SIX, GUARD = np.arange(1, 7, dtype=np.float32), np.full(26, -1, np.float32)
+
+
+def sum_with_guard(group):
+    comm, stream = by_hand.connect(group.world.store, group.rank, group.size, group.rank)
+    nccl, memories = by_hand.nccl, []
+    for count in (SIX.size, SIX.nbytes):
+        x = by_hand.upload(np.concatenate([SIX * 10**group.rank, GUARD]), stream)
+        nccl.all_reduce(x, x, count, nccl.DataType.Float32, nccl.RedOp.Sum, comm, stream)
+        memories.append(by_hand.download(x, SIX.size + GUARD.size, stream))
+        by_hand.check(by_hand.cu.cuMemFree(x))
+    by_hand.disconnect(comm, stream)
+    return memories
+
+
+right, wrong = refimpl.spawn(sum_with_guard, 2)[0]
+course.compare("the sums", wrong[:6], 11 * SIX, within=0)
+print("no error, and the sums are right:", wrong[:6])
+with course.caught(AssertionError):
+    course.compare("the guard", wrong[6:], GUARD, within=0)
+
+axes = course.figure(height=1.9)
+for row, memory in enumerate((right, wrong)):
+    for place, value in enumerate(memory):
+        colour = "C0" if place < 6 else "0.6" if value == -1 else "C1"
+        axes.barh(row, 0.92, 0.8, place - 0.46, color=colour)
+        axes.text(place, row, f"{value:.0f}", color="white", ha="center", va="center", size=8)
+axes.set_yticks(range(2), [f"count={SIX.size}", f"count={SIX.nbytes}"])
+axes.set(xlabel="element", xlim=(-0.6, 31.6), ylim=(1.5, -0.5))
+axes.set_title("Rank 0's memory afterwards: the sums (blue), and the guard (grey, or overwritten)")
+course.show("12_guard")
+
+# %%
+# NCCL summed four times as much as we meant, and could not know better. In a real program the next
+# bytes belong to some other tensor, which goes wrong much later and far from here. A test that
+# looks only at the result cannot see it, so **check the memory around an output too**.
+#
+# This is what a wrapper is for. ``group.all_reduce`` takes the count and type from the tensor. It
+# also keeps the memory alive until the stream is done, puts in the waits, and gives each call a
+# deadline. Our script has none of that: if one rank dies, the others wait in NCCL for ever.
+#
+# Several machines
+# ----------------
+# Nothing in ``connect`` supposes that the ranks share a machine. The unique id holds a network
+# address, and NCCL finds the best way between each pair of GPUs by itself. All that is missing is
+# someone to start the processes, and tell each who it is. That is a *launcher*, and it speaks
+# through environment variables:
+#
+# .. literalinclude:: /../refimpl/course/by_hand.py
+#    :pyobject: main
+#
+# A rank has two numbers. Its *rank* counts across the job, and chooses its shard. Its *local rank*
+# counts within its machine, and chooses its GPU. On one machine they are equal, so code that
+# confuses them works until the day that you get a second.
+#
+# You run one launcher on each machine, or *node*. That of node 0 serves the store, and a shared
+# secret keeps strangers out of it. For two nodes with eight GPUs each:
+#
+# .. code-block:: console
+#
+#    $ export REFIMPL_SECRET=...   # The same on both.
+#    $ refimpl launch -n 8 --nodes 2 --node-rank 0 --master node0:29500 by_hand.py   # On node0.
+#    $ refimpl launch -n 8 --nodes 2 --node-rank 1 --master node0:29500 by_hand.py   # On node1.
+#
+# We have one machine, so we start both launchers here, with one rank each. ``NCCL_HOSTID`` makes
+# NCCL believe that they are on different machines, and so it really does send through its network
+# code.
+
+with socket.create_server(("127.0.0.1", 0)) as probe:  # Asks the system for a free port.
+    master = f"127.0.0.1:{probe.getsockname()[1]}"
+shared = {"REFIMPL_SECRET": secrets.token_hex(), "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+launch = [sys.executable, "-m", "refimpl", "launch", "--nodes", "2", "--master", master]
+nodes = [
+    subprocess.Popen(
+        [*launch, "--timeout", "120", "--node-rank", str(node), by_hand.__file__],
+        env=os.environ | shared | {"NCCL_HOSTID": f"node{node}"},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    for node in range(2)
+]
+for number, node in enumerate(nodes):
+    print(f"node {number}:", node.communicate()[0].strip())
+course.compare("the exit statuses", [node.returncode for node in nodes], [0, 0])
+
+# %%
+# The loss is the same as before. Note the check of the exit statuses. A launcher that has ended has
+# not always succeeded, and a test in Paddle once passed without looking.
+#
+# In a script of your own, ``group = refimpl.init()`` does all that ``main`` and ``connect`` do. It
+# also understands torchrun, mpiexec, Slurm and Paddle's launcher.
+#
+# Exercise
+# --------
+# Write lesson 6's all-to-all from NCCL's single messages. ``x`` and ``out`` are the addresses of
+# ``size`` blocks each, and a block is ``count`` float32. Block ``peer`` of ``x`` goes to that rank,
+# and what it sends lands in block ``peer`` of ``out``. A rank may send to itself. You have:
+#
+# .. code-block:: python
+#
+#    nccl.send(address, count, nccl.DataType.Float32, peer, comm, stream)
+#    nccl.recv(address, count, nccl.DataType.Float32, peer, comm, stream)
+#    nccl.group_start()  # Calls between these two proceed together, as in a coalesce block.
+#    nccl.group_end()
+
+
+def all_to_all(nccl, x, out, count, size, comm, stream):
+    raise NotImplementedError
+
+
+course.check(12, all_to_all)
+
+# %%
+# .. admonition:: Solution
+#    :collapsible: closed
+#
+#    Addresses count bytes, and counts count elements. Without the group, each rank's first send
+#    could wait for a recv that its peer has not reached.
+#
+#    .. code-block:: python
+#
+#       def all_to_all(nccl, x, out, count, size, comm, stream):
+#           nccl.group_start()
+#           for peer in range(size):
+#               offset = peer * count * 4
+#               nccl.send(x + offset, count, nccl.DataType.Float32, peer, comm, stream)
+#               nccl.recv(out + offset, count, nccl.DataType.Float32, peer, comm, stream)
+#           nccl.group_end()
+#
+# Go on with
+# ----------
+# - ``refimpl/course/by_hand.py``: the script in one piece.
+# - ``refimpl/nccl/context.py`` and ``refimpl/device/cuda.py``: the same calls, in refimpl.
+# - :doc:`Run on a cluster </guides/cluster>`.
+# - ``pytest tests/launch``
+# - :doc:`Lesson 13 <13_validate>`, on how to know that code like this is right.
