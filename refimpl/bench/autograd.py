@@ -60,7 +60,7 @@ def _peak_bytes(device: Any, step: Step) -> int:
         return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
     # On the CPU only the profiler hears of allocations.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else it announces each start and stop.
-    profile: Any = torch.autograd.profiler.profile(profile_memory=True)  # type: ignore[no-untyped-call]
+    profile: Any = torch.autograd.profiler.profile(profile_memory=True)
     with profile:
         step()
     changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

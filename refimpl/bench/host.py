@@ -71,7 +71,10 @@ def _all_reduce(group: ProcessGroup, store: str | None) -> dict[str, float]:
     module.set_device(device.index)
     theirs = torch.zeros(_ELEMENTS, device=device.name)
     calls[THEIR_ALL_REDUCE] = lambda: dist.all_reduce(theirs)
+
+    def drain() -> None:
+        device.synchronize()
+        module.synchronize()
+
     with torch_group(device.kind, dist.FileStore(store, group.size), group.rank, group.size):
-        return host_seconds(
-            calls, lambda: (device.synchronize(), module.synchronize()), _ALL_REDUCE_BATCHES
-        )
+        return host_seconds(calls, drain, _ALL_REDUCE_BATCHES)

@@ -5,7 +5,7 @@ import functools
 from refimpl.bench import operators, suite
 from refimpl.bench.clock import Clock
 from refimpl.bench.problem import Problem
-from refimpl.bench.results import COPY, FORWARD, Case, Measurement, Results
+from refimpl.bench.results import COPY, FORWARD, RUNG, Case, Measurement, Results
 from refimpl.device import DeviceContext, open_device
 from refimpl.kernels import ladder
 from refimpl.kernels.program import Source
@@ -17,7 +17,7 @@ CASES = (Case("cuda", 8192, 32768, "bfloat16"), Case("cuda", 262144, 1024, "bflo
 def run() -> Results:
     """Measure :data:`CASES` on the first GPU."""
     with open_device("cuda") as device:
-        results = Results("refimpl bench --ladder", suite._describe({"cuda": device}))
+        results = Results("refimpl bench --ladder", suite.describe({"cuda": device}))
         for case in CASES:
             results.measurements += measure(device, case)
     return results
@@ -42,5 +42,5 @@ def _measure_rung(rung: Source, problem: Problem, clock: Clock) -> Measurement:
     error = problem.check(loss, None)
     # The first step after the clock's lead-in pays for writing that back, so a sample has several.
     on_device, wall, gaps = clock.times(steps * 4)
-    subject = f"rung {rung.__name__}"
+    subject = RUNG + rung.__name__
     return Measurement(problem.case, subject, on_device, wall, loss.nbytes, error, gaps)

@@ -146,7 +146,8 @@ def _build(kind: Any, value: Any) -> Any:
         item = get_args(kind)[-1]
         if isinstance(value, dict):
             return {key: _build(item, entry) for key, entry in value.items()}
-        return [_build(item, entry) for entry in value]
+        if isinstance(value, list):
+            return [_build(item, entry) for entry in value]
     if kind in (str, bool) and type(value) is kind:
         return value
     if kind in (int, float) and type(value) in (int, kind) and 0 <= value < 2**63:

@@ -23,7 +23,7 @@ class Ids(NamedTuple):
     """The ids, and which of them this rank's table holds."""
 
     rows: Rows
-    count: int
+    length: int
     vocab_start: int
     owned: int
     vocab_size: int
@@ -79,7 +79,7 @@ def chain_positions(part: int, first: int, step: int, job: Chains) -> None:
     for row in range(low, high):
         store_int(job.first + 8 * row, 8, END)
     # Each position goes in at the front, so walk backwards to end with ascending chains.
-    for position in range(job.ids.count - 1, -1, -1):
+    for position in range(job.ids.length - 1, -1, -1):
         row = local_row(job.ids, position, part == 0)
         if low <= row < high:
             store_int(job.following + 8 * position, 8, load_int(job.first + 8 * row, 8))

@@ -39,12 +39,12 @@ class Fold(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """A shard of ``count`` elements, ``start`` elements into the whole, and ``[outer, inner]``."""
+    """A shard that lies ``start`` elements into the whole, and its ``[outer, inner]`` norms."""
 
     grad: int
     x: int
     start: int
-    count: int
+    elements: int
     length: int
     inner: int
     upstream: int
@@ -91,7 +91,8 @@ def fold(row: int, first: int, step: int, job: Fold) -> None:
 def norm(job: Fold, row: int, column: int) -> float:
     """Divide by the element that dominates before taking powers, so that none overflows."""
     rising = job.order > real(0)
-    top, total = real(0) if rising else real(math.inf), real(0)
+    top: float = real(0) if rising else real(math.inf)
+    total: float = real(0)
     for at in range(column, job.source_width, job.width):
         size = magnitude(job, row, at)
         total += size
@@ -131,7 +132,7 @@ def magnitude(job: Fold, row: int, column: int) -> float:
 @device_function
 def norm_grad(row: int, first: int, step: int, job: Slopes) -> None:
     """Write ``upstream * sign(x) * (|x| / norm)**(order - 1)``, or 0 where there is no slope."""
-    for index in range(first, job.count, step):
+    for index in range(first, job.elements, step):
         whole = job.start + index
         at = whole // (job.length * job.inner) * job.inner + whole % job.inner
         x, result = load(job.x + index * SIZE), load_real(job.norms, at)

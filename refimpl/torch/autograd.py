@@ -33,7 +33,7 @@ def differentiable_loss(
     if _is_traced(logits, labels, class_weight):
         loss, _, _ = _forward(logits, labels, class_weight, groups.name_of(group), *call)
     else:
-        loss = _Eager.apply(logits, labels, class_weight, group, call)  # type: ignore[no-untyped-call]
+        loss = _CrossEntropy.apply(logits, labels, class_weight, group, call)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -48,7 +48,7 @@ def _is_traced(first: torch.Tensor, *others: torch.Tensor | None) -> bool:
     )
 
 
-class _Eager(torch.autograd.Function):
+class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
         loss, slopes, factor = passes.forward(*inputs)

@@ -125,6 +125,8 @@ def view(name: str, x: torch.Tensor, device: DeviceContext) -> Tensor:
         raise InvalidArgumentError(f"{name} must be dense, not sparse or nested")
     if x.is_neg():  # Torch negates some views lazily: their memory holds the other sign.
         x = x.resolve_neg()
+    elif x._is_zerotensor():  # Autograd's lazy zeros have no memory at all.
+        x = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
     address = x.data_ptr()
     if address % dtype.itemsize:
         raise InvalidArgumentError(f"the elements of {name} are not aligned; pass a clone()")

@@ -49,8 +49,8 @@ def forward(
         kernels = _kernels(device, logits, labels, class_weight, call)
         result = loss.forward(kernels, ranks, call.vocab_size, call.reduction)
     raise_faults(device)  # Only now, so that no peer is left waiting in the collective.
-    factor = result._factor
-    return as_torch(result.loss), as_torch(result._slopes), factor and as_torch(factor)
+    factor = None if result._factor is None else as_torch(result._factor)
+    return as_torch(result.loss), as_torch(result._slopes), factor
 
 
 def backward(

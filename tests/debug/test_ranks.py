@@ -211,5 +211,5 @@ def test_a_table_stays_small_and_keeps_the_odd_ones_out():
     rows = [(rank, [f"call {rank // 10 if rank < 200 else 'odd'}"]) for rank in range(201)]
     lines = tables.table(rows).splitlines()[1:]
     assert len(lines) == 13
-    assert lines[0].split() == "ranks 0, 1, 2, 3, 4, 5, 6, 7 and 2 more call 0".split(" ")
+    assert " ".join(lines[0].split()) == "ranks 0, 1, 2, 3, 4, 5, 6, 7 and 2 more call 0"
     assert lines[-2].split() == ["rank", "200", "call", "odd"]

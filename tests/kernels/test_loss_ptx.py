@@ -15,11 +15,12 @@ WIDE_LOAD, WIDE_STORE = "ld.global.v4.u32", "st.global.v4.u32"
 EVERY_OPTION = {"smoothing": True, "weighted": True, "z_loss": True, "softcap": True}
 
 
-def ptx_of(kernel, dtype, capability=HOPPER, body=None, **flags):
+def ptx_of(kernel, dtype, capability=HOPPER, body=None, reads_any_float=False, **flags):
     program = Program(kernel, Variant(dtypes.as_dtype(dtype), **flags), body)
     ptx = compiler.to_ptx(program, capability)
     assert ".local" not in ptx
-    assert dtype == "float64" or ".f64" not in ptx
+    in_float64 = set(re.findall(r"(\w+)[\w. ]*\.f64", ptx))
+    assert dtype == "float64" or in_float64 <= ({"reg", "ld", "cvt"} if reads_any_float else set())
     assert len(re.findall(r"^\s*\.param .*_param_\d+", ptx, re.M)) == len(program.struct_format())
     assert compiler.link(ptx, capability).startswith(b"\x7fELF")
     return ptx

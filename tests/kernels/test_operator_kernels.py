@@ -29,7 +29,8 @@ from tests.ops import test_embedding, test_norm
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_each_kernel_compiles(body, dtype, strided, store):
-    ptx = ptx_of(each_row_cuda, dtype, body=body, strided=strided)
+    any_float = body in (movement.convert, norm.fold)  # Their source's type is an argument.
+    ptx = ptx_of(each_row_cuda, dtype, body=body, reads_any_float=any_float, strided=strided)
     assert any(f"st.global.{kind}{store}" in ptx for kind in "ubf")
 
 

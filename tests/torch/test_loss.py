@@ -74,6 +74,12 @@ def test_any_strides_are_ordinary_input(place, layout, upstream_shape):
     assert torch.equal(x, before)
 
 
+def test_an_upstream_of_lazy_zeros_gives_zeros(place):
+    x, y = draw((6, 50), place)
+    cross_entropy(x, y).backward(torch._efficientzerotensor(6, device=x.device))
+    assert not x.grad.any()
+
+
 @pytest.mark.parametrize("shape", [(0, 50), (2, 0, 50), (50,)])
 def test_no_rows_or_no_batch(place, shape):
     x = torch.randn(shape, device=place, requires_grad=True)
