@@ -18,12 +18,15 @@ from socket import AF_UNIX, socket
 import cloudpickle
 
 import refimpl
+from refimpl.launch.backends import ON_GPU
 from refimpl.launch.rank import name_rank
 from refimpl.launch.worker import pack_error
 
 TIMEOUT = 120
 # How long a rank that has raised waits to see whether all the others do.
 _COMPANY_SECONDS = 1.0
+# Each process takes a CUDA context, and a GPU has room for only a few dozen.
+_ON_A_GPU = 6
 # What a test may set before it runs its ranks. Processes keep the values that they started with.
 _SETTINGS = ("REFIMPL_DEBUG", "FLAGS_dynamic_static_unified_comm")
 
@@ -40,7 +43,7 @@ class Ranks:
             return refimpl.spawn(fn, nranks, args=args, backend="local", timeout=TIMEOUT)
         key = nranks, *map(os.environ.get, _SETTINGS)
         request = cloudpickle.dumps((fn, args))
-        pool = self._pools.pop(key, None) or _Pool(self.backend, nranks)
+        pool = self._pools.pop(key, None) or self._new_pool(nranks)
         results, errors = zip(*pool.run(request), strict=True)
         self._pools[key] = pool
         if errors[0] is not None:
@@ -50,6 +53,11 @@ class Ranks:
     def close(self):
         for pool in self._pools.values():
             pool.close()
+
+    def _new_pool(self, nranks):
+        while self.backend in ON_GPU and sum(key[0] for key in self._pools) + nranks > _ON_A_GPU:
+            self._pools.pop(next(iter(self._pools))).close()  # The one that has idled longest.
+        return _Pool(self.backend, nranks)
 
 
 def _serve(group, path):

@@ -8,9 +8,11 @@ on a thread of its own, which the rank can walk away from.
 
 from __future__ import annotations
 
+import atexit
+import ctypes
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
@@ -37,6 +39,20 @@ def in_background(call: Callable[[], Result], name: str) -> Future[Result]:
 
     threading.Thread(target=run, name=f"refimpl {name}", daemon=True).start()
     return future
+
+
+def walk_away_from(calls: Sequence[Future[None]]) -> None:
+    """Let the process exit cleanly, even if these calls into a GPU's library are still running.
+
+    CUDA and NCCL free their state as a process exits, and would crash a thread that is using it.
+    """
+
+    def skip_their_exit_handlers() -> None:
+        libc = ctypes.CDLL(None)
+        if not all(call.done() for call in calls):
+            libc.on_exit(libc._exit, None)  # C runs its latest handler first, and Python's before.
+
+    atexit.register(skip_their_exit_handlers)
 
 
 class Watchdog:

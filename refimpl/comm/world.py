@@ -17,7 +17,7 @@ from contextvars import ContextVar
 from refimpl.comm.context import CommContext, CommObserver, Members
 from refimpl.comm.manager import CommContextManager
 from refimpl.comm.store import DEFAULT_TIMEOUT, Store
-from refimpl.comm.watchdog import Watchdog, in_background
+from refimpl.comm.watchdog import Watchdog, in_background, walk_away_from
 from refimpl.device import DeviceContext
 from refimpl.errors import CommTimeoutError, InvalidArgumentError, PeerFailedError
 
@@ -152,6 +152,8 @@ class World:
             if time.monotonic() > deadline:
                 self.fail(CommTimeoutError(f"rank {self.rank} waited {seconds:g} s for {what}"))
             if self.device.failure is not None:
+                if self.device.kind == "cuda":
+                    walk_away_from([future])
                 raise self.device.failure
         future.result()
 
@@ -172,7 +174,8 @@ class World:
             if self._watchdog:
                 # An abort waits for the GPU, which another communicator's kernel may be holding.
                 aborts = [in_background(context.abort, "abort") for context in contexts]
-                futures.wait(aborts, _ABORT_SECONDS)
+                if futures.wait(aborts, _ABORT_SECONDS).not_done:
+                    walk_away_from(aborts)
             else:
                 for context in contexts:
                     context.abort()

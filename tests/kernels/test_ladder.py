@@ -73,7 +73,7 @@ def ptx_of(rung):
 def test_a_rung_adds_its_instruction_and_stays_in_float32_registers(rung):
     ptx, height = ptx_of(rung), ladder.RUNGS.index(rung)
     assert ("bar.sync" in ptx or "barrier.sync" in ptx) == (height >= 1)
-    assert ("shfl.sync" in ptx) == (height >= 3)
+    assert ptx.count("shfl.sync") == (20 if height >= 3 else 0)  # Two merges, both unrolled.
     assert (".v4." in ptx) == (height == 4)
     assert ".f64" not in ptx
     assert ".local" not in ptx

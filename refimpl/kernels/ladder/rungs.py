@@ -122,7 +122,8 @@ def merge_block(mine: Summary) -> Summary:
 @device_function
 def merge_warp(mine: Summary) -> Summary:
     """Swap summaries with the lanes 16, 8, 4, 2 and 1 away. Every lane ends with the whole."""
-    for distance in (16, 8, 4, 2, 1):
+    for step in range(5):  # Numba unrolls a range, but would make a tuple into many branches.
+        distance = 16 >> step
         top = shuffle(ALL_LANES, mine.top, distance)
         total = shuffle(ALL_LANES, mine.total, distance)
         mine = merge(mine, Summary(top, total))
