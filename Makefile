@@ -13,8 +13,9 @@ COMPILER := $(if $(GPU_EXTRA),".[$(GPU_EXTRA)]","numba-cuda[cu13]")
 demo: .venv/base
 	$(BIN)/refimpl demo
 
+# Ranks that share a GPU take turns on it, so its tests are quickest one at a time.
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile $(if $(CUDA),-m "not gpu" && $(BIN)/pytest -m gpu)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -26,7 +26,7 @@ TIMEOUT = 120
 # How long a rank that has raised waits to see whether all the others do.
 _COMPANY_SECONDS = 1.0
 # Each process takes a CUDA context, and a GPU has room for only a few dozen.
-_ON_A_GPU = 6
+_ON_A_GPU = 1 + 2 + 3 + 4
 # What a test may set before it runs its ranks. Processes keep the values that they started with.
 _SETTINGS = ("REFIMPL_DEBUG", "FLAGS_dynamic_static_unified_comm")
 

@@ -11,7 +11,7 @@ from refimpl import dtypes
 from refimpl.device import cuda_memory, driver, faults, interop
 from refimpl.device.context import DeviceContext
 from refimpl.device.cuda_memory import POOL
-from refimpl.device.cuda_stream import CudaEvent, CudaStream, is_idle, spares_of
+from refimpl.device.cuda_stream import CudaEvent, CudaStream, Spares, is_idle, spares_of
 from refimpl.device.driver import check, cu
 from refimpl.device.layout import Shape, dense_strides, plan_copy
 from refimpl.device.stream import Event, Stream
@@ -55,11 +55,13 @@ class CudaDevice(DeviceContext):
         self.busy_streams: set[CudaStream] = set()
         self._pool = cuda_memory.create_pool(index)
         # Pinned host memory has the same address on the GPU.
-        pinned = int(check(cu.cuMemHostAlloc(8 * faults.WORDS, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+        pinned = self.spares.take_pinned(8 * faults.WORDS)
         self.fault_words = interop.array_at(pinned, dtypes.int64, (faults.WORDS,), (1,), None)
         self.fault_words[:] = 0
         self.calc_stream = self.new_stream("calc")
-        weakref.finalize(self, _destroy, self._pool, pinned).atexit = False
+        # Filled by a clean close, after which no kernel can write to the words.
+        self._reusable: list[int] = []
+        weakref.finalize(self, _destroy, self._pool, self.spares, self._reusable).atexit = False
 
     def make_current(self) -> None:
         cu.cuCtxSetCurrent(self._context)
@@ -93,6 +95,7 @@ class CudaDevice(DeviceContext):
         super().close()
         if self.failure is None:
             self.busy_streams.clear()
+            self._reusable[:] = [self.fault_address]
         cu.cuMemPoolTrimTo(self._pool, 0)
 
     def _free_kept_blocks(self) -> None:
@@ -186,6 +189,6 @@ def _enqueue_copy(
     on.enqueue(name, work, reads, [dst])
 
 
-def _destroy(pool: Any, pinned: int) -> None:
-    cu.cuMemFreeHost(pinned)  # Waits for the kernels that might write there.
+def _destroy(pool: Any, spares: Spares, pinned: list[int]) -> None:
+    spares.pinned += pinned
     cu.cuMemPoolDestroy(pool)  # Takes effect when the last of its memory is freed.

@@ -33,6 +33,15 @@ class Spares:
         #: Events without timing, and those with.
         self.events: tuple[list[Any], list[Any]] = ([], [])
         self.streams: deque[Any] = deque()
+        #: Freeing pinned memory would make the host wait for the whole GPU, whenever Python chose.
+        self.pinned: list[int] = []
+
+    def take_pinned(self, nbytes: int) -> int:
+        """Return the address of some pinned host memory. All callers ask for the same size."""
+        try:
+            return self.pinned.pop()
+        except IndexError:
+            return int(check(cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
 
     def take_stream(self) -> Any:
         """Return a ``CUstream`` with no work on it."""

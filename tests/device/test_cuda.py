@@ -1,5 +1,7 @@
 """What only a GPU has: its pool of memory, borrowed streams, and the limits of its copy engine."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,14 @@ def test_freed_memory_goes_to_its_own_stream_at_once_and_to_no_other(gpu, size):
         elsewhere = gpu.empty(size, np.uint8, side)
         assert elsewhere.address != address
         assert gpu.empty(size, np.uint8).address == address
+
+
+def test_collecting_an_old_context_waits_for_no_work(gpu):
+    with refimpl.open_device("cuda") as old:
+        old.array([1.0]).numpy()
+    with shut(gpu.calc_stream):
+        del old
+        gc.collect()
 
 
 def test_a_copy_of_too_many_pieces_is_refused_with_the_cure(gpu):

@@ -167,14 +167,14 @@ def test_torchs_collective_follows_torchs_stream(torch_ranks, way):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("run", ["nccl"], indirect=True)
+@pytest.mark.parametrize("backend", ["nccl"], indirect=True)
 @pytest.mark.parametrize("way", [on_a_side_stream, captured])
 def test_refimpls_collective_follows_torchs_stream(run, way):
     assert_joined_right(run(lambda group: way(group, group.device.name), 2))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("run", ["nccl"], indirect=True)
+@pytest.mark.parametrize("backend", ["nccl"], indirect=True)
 def test_logits_on_another_device_than_the_group_are_refused(run):
     def call(group):
         with pytest.raises(InvalidArgumentError) as raised:
