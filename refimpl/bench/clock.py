@@ -12,7 +12,8 @@ Step = Callable[[], object]
 
 #: Each median is of at least this many samples, and of as many more as fit in the time.
 _FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 7, 50, 0.05
-_LEAD_IN_BYTES, _LONGEST_LEAD_IN = 1 << 27, 0.04
+# A copy of the lead-in must keep the GPU far longer than it keeps the host.
+_LEAD_IN_BYTES, _LONGEST_LEAD_IN = 1 << 29, 0.08
 _HOST_BATCH = 25
 
 
@@ -56,7 +57,7 @@ class Clock:
 
         # The GPU works through some copies while the host enqueues the steps behind them. So it
         # never waits for the host between the events, unless a step itself waits for the GPU.
-        lead_in = min(2 * statistics.median(host_seconds) + 5e-4, _LONGEST_LEAD_IN)
+        lead_in = min(3 * statistics.median(host_seconds) + 1e-3, _LONGEST_LEAD_IN)
         caught_up: list[bool] = []
 
         def on_device() -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from typing import Any, cast
 
@@ -17,7 +18,7 @@ from refimpl.device.layout import Shape, dense_strides, plan_copy
 from refimpl.device.stream import Event, Stream
 from refimpl.device.tensor import Storage, Tensor
 from refimpl.dtypes import Array
-from refimpl.errors import InvalidArgumentError
+from refimpl.errors import InvalidArgumentError, RefimplError
 
 #: The most calls of the driver that one copy may take. Past that, a kernel is far quicker.
 MAX_COPY_BLOCKS = 4096
@@ -53,15 +54,13 @@ class CudaDevice(DeviceContext):
         self.spares = spares_of(index)
         #: Streams that may have work. One that the user drops must still hold its tensors.
         self.busy_streams: set[CudaStream] = set()
-        self._pool = cuda_memory.create_pool(index)
-        # Pinned host memory has the same address on the GPU.
-        pinned = self.spares.take_pinned(8 * faults.WORDS)
+        self._pool, pinned = self._take_memory()
         self.fault_words = interop.array_at(pinned, dtypes.int64, (faults.WORDS,), (1,), None)
         self.fault_words[:] = 0
         self.calc_stream = self.new_stream("calc")
-        # Filled by a clean close, after which no kernel can write to the words.
-        self._reusable: list[int] = []
-        weakref.finalize(self, _destroy, self._pool, self.spares, self._reusable).atexit = False
+        # A clean close fills this. The last tensor may go later, and keeps the context until then.
+        self._reusable: list[tuple[Any, int]] = []
+        weakref.finalize(self, _retire, self._pool, self.spares, self._reusable).atexit = False
 
     def make_current(self) -> None:
         cu.cuCtxSetCurrent(self._context)
@@ -87,16 +86,26 @@ class CudaDevice(DeviceContext):
         """Return the most that :meth:`bytes_in_use` has been since the last call."""
         peak = self._pool_attribute(POOL.CU_MEMPOOL_ATTR_USED_MEM_HIGH)
         self._free_kept_blocks()
-        zero = cu.cuuint64_t(0)
-        check(cu.cuMemPoolSetAttribute(self._pool, POOL.CU_MEMPOOL_ATTR_USED_MEM_HIGH, zero))
+        cuda_memory.forget_peak(self._pool)
         return peak
 
     def close(self) -> None:
         super().close()
         if self.failure is None:
             self.busy_streams.clear()
-            self._reusable[:] = [self.fault_address]
+            self._reusable[:] = [(self._pool, self.fault_address)]
         cu.cuMemPoolTrimTo(self._pool, 0)
+
+    def _take_memory(self) -> tuple[Any, int]:
+        """Return a pool, and the address of pinned words, which is the same on the GPU."""
+        try:
+            pool, pinned = self.spares.memory.pop()
+        except IndexError:
+            pool = cuda_memory.create_pool(self.index)
+            pinned = int(check(cu.cuMemHostAlloc(8 * faults.WORDS, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+        cuda_memory.keep_free_memory(pool, True)
+        cuda_memory.forget_peak(pool)
+        return pool, pinned
 
     def _free_kept_blocks(self) -> None:
         for stream in list(self._streams):
@@ -189,6 +198,7 @@ def _enqueue_copy(
     on.enqueue(name, work, reads, [dst])
 
 
-def _destroy(pool: Any, spares: Spares, pinned: list[int]) -> None:
-    spares.pinned += pinned
-    cu.cuMemPoolDestroy(pool)  # Takes effect when the last of its memory is freed.
+def _retire(pool: Any, spares: Spares, reusable: list[tuple[Any, int]]) -> None:
+    with contextlib.suppress(RefimplError):  # After a kernel's fault, every call fails.
+        cuda_memory.keep_free_memory(pool, False)
+    spares.memory += reusable

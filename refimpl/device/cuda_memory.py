@@ -69,10 +69,7 @@ def create_pool(index: int) -> Any:
     properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     properties.location.id = index
     pool = check(cu.cuMemPoolCreate(properties))
-    # By default a pool hands its free memory back at every host wait, and must map it again.
-    keep_all = cu.cuuint64_t(2**64 - 1)
-    check(cu.cuMemPoolSetAttribute(pool, POOL.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, keep_all))
-    # It may also make one stream wait for another to reuse its memory: an order that nobody
+    # A pool may make one stream wait for another to reuse its memory: an order that nobody
     # asked for, and that can deadlock two streams which wait for different peers.
     no_hidden_waits = POOL.CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES
     check(cu.cuMemPoolSetAttribute(pool, no_hidden_waits, 0))
@@ -80,3 +77,14 @@ def create_pool(index: int) -> Any:
     # can be in use only by its own stream, which is the rule that the race checker applies.
     check(cu.cuMemPoolSetAttribute(pool, POOL.CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES, 0))
     return pool
+
+
+def keep_free_memory(pool: Any, keep: bool) -> None:
+    """Without this a pool hands its free memory back at every host wait, and must map it again."""
+    threshold = cu.cuuint64_t(2**64 - 1 if keep else 0)
+    check(cu.cuMemPoolSetAttribute(pool, POOL.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, threshold))
+
+
+def forget_peak(pool: Any) -> None:
+    """Start a new record of the most memory in use."""
+    check(cu.cuMemPoolSetAttribute(pool, POOL.CU_MEMPOOL_ATTR_USED_MEM_HIGH, cu.cuuint64_t(0)))

@@ -33,15 +33,9 @@ class Spares:
         #: Events without timing, and those with.
         self.events: tuple[list[Any], list[Any]] = ([], [])
         self.streams: deque[Any] = deque()
-        #: Freeing pinned memory would make the host wait for the whole GPU, whenever Python chose.
-        self.pinned: list[int] = []
-
-    def take_pinned(self, nbytes: int) -> int:
-        """Return the address of some pinned host memory. All callers ask for the same size."""
-        try:
-            return self.pinned.pop()
-        except IndexError:
-            return int(check(cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+        #: A context's pool and pinned words. Freeing the words would wait for the whole GPU, and
+        #: destroying a pool while its last frees are queued can crash the driver.
+        self.memory: list[tuple[Any, int]] = []
 
     def take_stream(self) -> Any:
         """Return a ``CUstream`` with no work on it."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from refimpl import dtypes
 from refimpl.device import DeviceContext, Tensor
 from refimpl.device.gpu import Gpu
-from refimpl.kernels import loss_cpu, loss_cuda, message, plans
+from refimpl.kernels import loss_cpu, loss_cuda, message, plans, reduction
 from refimpl.kernels.grid import Grid, power_of_two
 from refimpl.kernels.launch import cpu_work, cuda_work, for_each_row, runs_cuda_kernels
 from refimpl.kernels.movement import per_row, rows_of
@@ -108,14 +108,20 @@ class ShardKernels:
     def reduce(self, losses: Tensor | None, result: Tensor | None, factor: Tensor | None) -> None:
         """Sum ``losses`` into ``result``. With ``factor``, take the mean and store its factor."""
         addresses = [tensor.address if tensor else 0 for tensor in (losses, result, factor)]
-        job = Reduction._make((*addresses, self.rows, self._shard.labels, self._options))
+        job = Reduction._make((*addresses, self.rows, self._shard.labels, self._options, 0))
         variant = Variant(self.real, weighted=self._variant.weighted)
+        reads = (losses, *self.label_reads) if losses else self.label_reads
+        if self.rows > 2 * (count := reduction.PARTS):
+            parts = self.device.empty((2, count), self.real)
+            folding = reduction.Folding(job, count, parts[0].address, parts[1].address)
+            for_each_row(reduction.fold_rows, variant, (count, 1), folding, reads, (parts,))
+            job = job._replace(losses=folding.losses, weights=folding.weights, rows=count)
+            reads = (parts,)
         if runs_cuda_kernels(self.device):
-            grid = Grid((1, 1, 1), (power_of_two(self.rows, WARP, 1024), 1), SLOT_BYTES)
+            grid = Grid((1, 1, 1), (power_of_two(job.rows, WARP, 1024), 1), SLOT_BYTES)
             work = cuda_work(self.device, Program(loss_cuda.reduce_rows, variant), grid, job)
         else:
             work = cpu_work(self.device, Program(loss_cpu.reduce_rows, variant), 1, 1, job)
-        reads = (losses, *self.label_reads) if losses else self.label_reads
         writes = [tensor for tensor in (result, factor) if tensor]
         self.device.calc_stream.enqueue("cross_entropy reduce", work, reads, writes)
 

@@ -9,6 +9,8 @@ from refimpl.kernels.template import device_function, real
 
 #: Rows are summed in runs of this many, which keeps each chain of additions short.
 RUN = 64
+#: One block finishes the sum. Far more rows than this are first folded into this many parts.
+PARTS = 16384
 
 
 class Reduction(NamedTuple):
@@ -22,6 +24,8 @@ class Reduction(NamedTuple):
     rows: int
     labels: Rows
     options: Options
+    #: Each row's weight, if the rows are parts that have been summed already.
+    weights: int
 
 
 @device_function
@@ -33,12 +37,32 @@ def partial_sums(job: Reduction, first: int, step: int) -> tuple[float, float]:
         for row in range(start, min(start + RUN * step, job.rows), step):
             if job.losses:
                 run_loss += load_real(job.losses, row)
-            if job.factor:
+            if job.weights:
+                run_weight += load_real(job.weights, row)
+            elif job.factor:
                 label = load_label(job.labels, row)
                 if label != job.options.ignore_index:
                     run_weight += weight_of(max(label, 0), job.options)
         loss, weight = loss + run_loss, weight + run_weight
     return loss, weight
+
+
+class Folding(NamedTuple):
+    """A sum's first step: ``parts`` losses and as many weights go to these addresses."""
+
+    whole: Reduction
+    parts: int
+    losses: int
+    weights: int
+
+
+@device_function
+def fold_rows(part: int, first: int, step: int, job: Folding) -> None:
+    """Sum the rows of one part. Neighbouring threads read neighbouring rows."""
+    if first == 0:
+        loss, weight = partial_sums(job.whole, part, job.parts)
+        store_real(job.losses, part, loss)
+        store_real(job.weights, part, weight)
 
 
 @device_function

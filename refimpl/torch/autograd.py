@@ -42,7 +42,7 @@ def _is_traced(first: torch.Tensor, *others: torch.Tensor | None) -> bool:
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
     return (
-        torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        torch.jit.is_tracing()  # type: ignore[no-untyped-call]
         or first.is_meta
         or any(x is not None and type(x) not in _ORDINARY for x in (first, *others))
     )

@@ -50,6 +50,16 @@ def test_collecting_an_old_context_waits_for_no_work(gpu):
         gc.collect()
 
 
+def test_contexts_come_and_go_with_their_last_frees_still_queued():
+    for turn in range(50):
+        with refimpl.open_device("cuda") as device:
+            x, side = device.array([turn]), device.new_stream("side")
+            assert x.numpy().item() == turn
+        if turn % 3 == 0:
+            del device, x, side
+            gc.collect(1)
+
+
 def test_a_copy_of_too_many_pieces_is_refused_with_the_cure(gpu):
     x, y = (gpu.empty((80, 80, 80), np.int8) for _ in "xy")
     with pytest.raises(InvalidArgumentError, match=r"ops\.contiguous"):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from refimpl import dtypes
-from refimpl.kernels import compiler, loss_cuda, message, softmax
+from refimpl.kernels import compiler, loss_cuda, message, reduction, softmax
 from refimpl.kernels.launch import each_row_cuda
 from refimpl.kernels.program import Program
 from refimpl.kernels.template import Variant
@@ -67,6 +67,7 @@ def test_options_that_are_off_leave_no_instructions():
 
 def test_the_reduction_compiles():
     assert "bar.sync" in ptx_of(loss_cuda.reduce_rows, "float32", weighted=True)
+    assert "st.global" in ptx_of(each_row_cuda, "float32", body=reduction.fold_rows, weighted=True)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def whole_rows(device):
 
 
 def options(device):
-    for rows, width in [(1100, 33), (4, 50_257)]:
+    for rows, width in [(1100, 33), (33_000, 9), (4, 50_257)]:
         logits, labels, _ = random_problem((rows, width))
         labels[labels > 0] %= width - 5
         weight = np.linspace(0, 2, width - 5, dtype=np.float32)

@@ -5,6 +5,7 @@ import pytest
 
 from refimpl import InvalidArgumentError, ops
 from refimpl.device.observer import Observer
+from refimpl.kernels.reduction import PARTS
 from tests.accuracy import assert_loss_and_grad
 from tests.ops.loss_data import (
     BOTH_WAYS,
@@ -138,6 +139,12 @@ def test_reductions(device, reduction, rows):
     logits, labels, _ = random_problem((rows, 5))
     check_both_ways(device, logits, labels, np.float32(-3), reduction=reduction)
     check_both_ways(device, logits, np.full(rows, -100), reduction=reduction)
+
+
+def test_a_weighted_mean_of_rows_that_are_folded_first(device):
+    logits, labels, _ = random_problem((2 * PARTS + 77, 5))
+    weight = np.float32([0, 0.5, 1, 2, 7])
+    check_both_ways(device, logits, labels, class_weight=weight, reduction="mean")
 
 
 @pytest.mark.parametrize("bad", [50, -1, 2**40])
