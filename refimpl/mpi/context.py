@@ -37,6 +37,7 @@ class _Posted(NamedTuple):
     request: MPI.Request
     #: Called with the request's status once it is complete.
     then: Callable[[MPI.Status], None] | None
+    is_transfer: bool = False
 
 
 # A collective cannot be cancelled, and MPI may yet write to the buffers that its request holds.
@@ -60,6 +61,8 @@ class MpiCommContext(CommContext):
         members = everyone.Incl(self.members.ranks)
         self._comm = parent.Create_group(members, int.from_bytes(unique_id) >> 1)
         self._comm.Set_errhandler(MPI.ERRORS_RETURN)
+        # Ranks may batch their calls differently, so roll calls keep an order of their own.
+        self._roll = self._comm.Dup()
         members.Free()
         everyone.Free()
         self._depth = 0
@@ -67,6 +70,7 @@ class MpiCommContext(CommContext):
 
     def disconnect(self, abort: bool) -> None:
         if not abort:  # Otherwise a stream may still be using it. Its wait sees the failure.
+            self._roll.Free()
             self._comm.Free()
 
     def all_reduce(self, out: Tensor, x: Tensor, op: str, stream: Stream) -> None:
@@ -89,7 +93,7 @@ class MpiCommContext(CommContext):
 
     def send(self, x: Tensor, peer: int, stream: Stream) -> None:
         # The synchronous form waits for its recv, so a deadlock shows here as it would on NCCL.
-        self._post(self._comm.Issend, _bytes(x), peer)
+        self._post(self._comm.Issend, _bytes(x), peer, is_transfer=True)
 
     def recv(self, out: Tensor, peer: int, stream: Stream) -> None:
         def check_length(status: MPI.Status) -> None:
@@ -99,7 +103,7 @@ class MpiCommContext(CommContext):
                     f"{self.world.rank} expected {out.nbytes}"
                 )
 
-        self._post(self._comm.Irecv, _bytes(out), peer, then=check_length)
+        self._post(self._comm.Irecv, _bytes(out), peer, then=check_length, is_transfer=True)
 
     def group_start(self) -> None:
         self._depth += 1
@@ -134,9 +138,10 @@ class MpiCommContext(CommContext):
         start: Callable[..., MPI.Request],
         *arguments: Any,
         then: Callable[[MPI.Status], None] | None = None,
+        is_transfer: bool = False,
     ) -> None:
         try:
-            self._posted.append(_Posted(start(*arguments), then))
+            self._posted.append(_Posted(start(*arguments), then, is_transfer))
         except MPI.Exception as error:
             raise self._failure(error) from None
         self._finish()
@@ -145,12 +150,14 @@ class MpiCommContext(CommContext):
         """Outside a group, wait for all that was posted."""
         if self._depth:
             return
-        posted, self._posted = self._posted, []
-        began, status = time.monotonic(), MPI.Status()
+        # A peer may post its end of a transfer only after a roll call, so collectives come first.
+        posted, self._posted = sorted(self._posted, key=lambda one: one.is_transfer), []
+        began = time.monotonic()
         try:
-            for request, then in posted:
-                while not request.Test(status):
-                    self._pause(time.monotonic() - began)
+            for request, then, is_transfer in posted:
+                status = self._await(request, began)
+                if not is_transfer:
+                    self._call_the_roll(began)
                 if then:
                     then(status)
         except BaseException as error:
@@ -158,6 +165,27 @@ class MpiCommContext(CommContext):
             if isinstance(error, MPI.Exception):
                 raise self._failure(error) from None
             raise
+
+    def _call_the_roll(self, began: float) -> None:
+        """Count the ranks that finished the collective.
+
+        If a peer dies while its data is being read, MPICH reports the collective as a success.
+        """
+        present = np.ones(1, np.int32)
+        roll = _Posted(self._roll.Iallreduce(MPI.IN_PLACE, present), None)
+        try:
+            self._await(roll.request, began)
+        except BaseException:
+            _abandoned.append(roll)
+            raise
+        if present[0] != self.size:
+            raise self.vendor_error("a rank did not finish the collective", remote=True)
+
+    def _await(self, request: MPI.Request, began: float) -> MPI.Status:
+        status = MPI.Status()
+        while not request.Test(status):
+            self._pause(time.monotonic() - began)
+        return status
 
     def _pause(self, waited: float) -> None:
         if self.device.failure is not None:

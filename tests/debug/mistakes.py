@@ -87,14 +87,18 @@ def sends_in_a_circle(group):
     group.recv(x, (group.rank - 1) % 3)
 
 
-def opposite_groups(group, eager_connect=False, sync_op=True):
-    groups = [group.new_group(range(3), eager_connect=eager_connect) for _ in range(2)]
+def opposite_groups(group):
+    groups = [group.new_group(range(3)) for _ in range(2)]
     for each in groups[:: 1 if group.rank else -1]:
-        each.all_reduce(x := _x(group), x, sync_op=sync_op)
+        each.all_reduce(x := _x(group), x)
 
 
 def opposite_groups_without_waits(group):
-    opposite_groups(group, eager_connect=True, sync_op=False)
+    groups = [group.new_group(range(3)) for _ in range(2)]
+    for each in groups:  # On a GPU the host waits for its peers in a communicator's first call.
+        each.all_reduce(x := _x(group), x)
+    for each in groups[:: 1 if group.rank else -1]:
+        each.all_reduce(x := _x(group), x, sync_op=False)
 
 
 def circle_of_groups(group):

@@ -1,9 +1,15 @@
 """What only the ``mpi`` back end has. The ``run`` fixture puts it through every other suite."""
 
+import contextlib
+import os
+import signal
 import sys
+import time
 
+import numpy as np
 import pytest
 
+import refimpl
 from refimpl.launch import backends
 from tests.launch.jobs import needs_mpich, run_to_end
 
@@ -29,6 +35,44 @@ def test_a_missing_mpi_library_comes_with_the_cure(monkeypatch):
     monkeypatch.setenv("MPI4PY_LIBMPI", "/no/such/libmpi.so")
     monkeypatch.setattr(backends, "mpi_vendor", backends.mpi_vendor.__wrapped__)
     assert "mpi extra" in backends.why_unavailable("mpi")
+
+
+def test_a_collective_that_mpi_wrongly_calls_a_success_gives_no_result(tmp_path):
+    class Swallowing:
+        def Iallreduce(self, *_):
+            from mpi4py import MPI
+
+            return MPI.Request()  # Complete, with nothing done.
+
+    def step(group):
+        x = group.device.array([1.0])
+        group.barrier()
+        if group.rank == 1:
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        group.context()._comm = Swallowing()
+        group.all_reduce(x, x)
+        np.save(tmp_path / "result.npy", x.numpy())
+
+    with pytest.raises(refimpl.PeerFailedError, match="rank 1 was killed"):
+        refimpl.spawn(step, 2, backend="mpi")
+    assert not (tmp_path / "result.npy").exists()
+
+
+def test_ranks_may_batch_the_same_calls_differently():
+    def step(group):
+        x, y, z = (group.device.array([group.rank + 1]) for _ in range(3))
+        with group.coalesce() if group.rank == 0 else contextlib.nullcontext():
+            if group.rank == 0:
+                group.recv(z, 1)
+            group.all_reduce(x, x)
+            group.all_reduce(y, y, "max")
+        if group.rank == 1:
+            with group.coalesce():
+                group.send(z, 0)
+        return [each.numpy().item() for each in (x, y, z)]
+
+    assert refimpl.spawn(step, 2, backend="mpi", timeout=30) == [[3, 2, 2]] * 2
 
 
 SHARES_MPI = """

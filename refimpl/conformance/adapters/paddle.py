@@ -1,5 +1,6 @@
 """PaddlePaddle's losses on the CPU, where it has none for shards: every rank gets whole rows."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,9 @@ import paddle.nn.functional as F
 
 from refimpl import ProcessGroup, ops
 from refimpl.dtypes import Array
+
+# The ranks are threads, and Paddle's autograd crashes if two use it at once.
+_one_rank_at_a_time = threading.Lock()
 
 
 def softmax_with_cross_entropy(
@@ -55,7 +59,8 @@ def _on_gathered(
     if logits.itemsize == 2:
         raise NotImplementedError("Paddle's CPU kernel takes float32 and float64")
     whole = ops.c_concat(group.device.array(logits), group).numpy()
-    x = paddle.to_tensor(whole, stop_gradient=False)
-    loss = forward(x, paddle.to_tensor(labels))
-    (grad,) = paddle.grad(loss, x, paddle.to_tensor(upstream))
-    return loss.numpy(), np.split(grad.numpy(), group.size, axis=1)[group.rank]
+    with _one_rank_at_a_time:
+        x = paddle.to_tensor(whole, stop_gradient=False)
+        loss = forward(x, paddle.to_tensor(labels))
+        (grad,) = paddle.grad(loss, x, paddle.to_tensor(upstream))
+        return loss.numpy(), np.split(grad.numpy(), group.size, axis=1)[group.rank]
