@@ -82,7 +82,7 @@ def test_every_command_line_names_real_commands_and_options():
             r"^(?:\$ )?refimpl (.*)", "".join(scripts).replace("\\\n", ""), re.M
         ):
             command, words = root, shlex.split(line, comments=True)
-            while hasattr(command, "commands") and words != ["--help"]:
+            while getattr(command, "commands", None) and words != ["--help"]:
                 assert words[0] in command.commands, f"{name(page)}: refimpl {line}"
                 command = command.commands[words.pop(0)]
             known = {"--help"}.union(*(p.opts + p.secondary_opts for p in command.params))

@@ -192,7 +192,17 @@ axes.figure.suptitle(results.machine["GPU"], fontsize=10)
 course.show("04_bandwidth")
 
 # %%
-# MEASURED
+# Here is how that reads on an H200. With long rows, coalescing multiplies the speed many times, and
+# reading each row once nearly doubles it. Shuffles change nothing, since the one merge at the end
+# is a sliver of a long row's work. Wide loads then bring the kernel near the copy.
+#
+# Short rows tell another story. Each of 256 threads has only four logits to read, so the merge is
+# most of the work, and now shuffles do help. Wide loads do not: the whole row is 128 of them, and
+# half of the threads have none to make. All the rungs stay far from the copy.
+#
+# So there is no best kernel, only a best one for a shape. ``ops.cross_entropy``, the last bar,
+# takes two more steps. It keeps four loads in flight in each thread. And it fits the team to the
+# row, from a few lanes of a warp for a short one to several blocks for a long one.
 #
 # A planted bug: the odd vocabulary
 # ---------------------------------

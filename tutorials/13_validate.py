@@ -102,9 +102,8 @@ def my_loss(logits, labels, upstream, group, *, vocab_start, label_smoothing=0.0
     grad = np.exp(logits - top[:, None]) / total[:, None] - (1 - label_smoothing) * is_label
 
     if label_smoothing:
-        gap = all_gather(logits.shape[1] * rise[group.rank] - shifted.sum(axis=1), group).sum(
-            axis=0
-        )
+        own_gap = logits.shape[1] * rise[group.rank] - shifted.sum(axis=1)
+        gap = all_gather(own_gap, group).sum(axis=0)
         each = label_smoothing / count_classes(logits, group)
         loss, grad = loss + each * gap, grad - each
     return loss, (upstream[:, None] * grad).astype(logits.dtype)
@@ -170,7 +169,7 @@ course.show("13_bounds")
 # Faults in released libraries
 # ----------------------------
 # The bugs in this course were not made up. These were found by running each library's own loss on
-# two CPU ranks, with Triton kernels in Triton's interpreter.
+# two ranks.
 #
 # - **megatron-core 0.16.1 and 0.21.0** smooth with the shard's width and the shard's mean logit. It
 #   is the bug above and a second one like it, and two ranks even report different losses.
@@ -182,10 +181,9 @@ course.show("13_bounds")
 # - **flash-attn 2.8.3** adds the top back before it subtracts the label's logit. On lesson 1's row
 #   it gives the very number that ``tidy_loss`` did.
 #
-# How did they get past their tests? Look at what the faults need: a second
-# rank, a mask that covers a whole shard, logits far apart or far from 0. A few rows of ``randn`` on
-# one GPU have none of these. :doc:`Findings </findings>` has commands that
-# repeat them.
+# How did they get past their tests? Look at what the faults need: a second rank, a mask that covers
+# a whole shard, logits far apart or far from 0. A few rows of ``randn`` on one GPU have none of
+# these. :doc:`Findings </findings>` has the commands that repeat the first two, and more.
 #
 # Exercise
 # --------

@@ -10,7 +10,7 @@ from refimpl.cli import build_app
 
 def describe(command, path):
     """Yield the Markdown for a command, or for each command of a group."""
-    if hasattr(command, "commands"):
+    if getattr(command, "commands", None):
         for name, child in sorted(command.commands.items()):
             if not child.hidden:
                 yield from describe(child, f"{path} {name}")
@@ -38,8 +38,7 @@ def _argument(parameter):
 def _spelling(parameter):
     if parameter.param_type_name == "argument":
         return f"`{_argument(parameter)}`"
-    choices = "|".join(map(str, getattr(parameter.type, "choices", ())))
-    value = parameter.metavar or choices or parameter.type.name.upper()
+    value = parameter.metavar or parameter.opts[0].lstrip("-").upper()
     names = ", ".join([*parameter.opts, *parameter.secondary_opts])
     return f"`{names}`" if parameter.is_flag else f"`{names} {value}`"
 

@@ -117,8 +117,9 @@ class CommContext(ABC):
         if self.closed:
             self.device.check_usable()  # If it was aborted, say why.
             raise InvalidArgumentError(f"the comm context of ring {self.members.key} is closed")
-        for observer in self.world.observers:
-            observer.submitting(self, calls, stream)
+        if self.world.observers:
+            for observer in self.world.observers:
+                observer.submitting(self, calls, stream)
         call = calls[0] if len(calls) == 1 else _as_one(calls)
         for each in calls:
             name = each.signature.name
@@ -137,8 +138,9 @@ class CommContext(ABC):
             self._pending.append((name, sequence, done))
             if sequence % _MAX_PENDING == 0:
                 self.oldest_pending()
-        for observer in self.world.observers:
-            observer.submitted(self, done)
+        if self.world.observers:
+            for observer in self.world.observers:
+                observer.submitted(self, done)
         return done
 
     def _run_on_cpu(self, call: Call, stream: Stream, sequence: int, after: Event | None) -> None:

@@ -98,8 +98,9 @@ class Stream(ABC):
         once, and must hand its kernels or copies to :attr:`handle`.
         """
         self.device.check_usable()
-        for observer in self.device.observers:
-            work = observer.enqueuing(self, name, work, reads, writes)
+        if self.device.observers:  # Asking is cheaper than a loop over none.
+            for observer in self.device.observers:
+                work = observer.enqueuing(self, name, work, reads, writes)
         self._submit(work, (*reads, *writes))
 
     def enqueue_marked(
@@ -117,8 +118,9 @@ class Stream(ABC):
         """Mark all that was enqueued so far with ``event``, or with a new one, and return it."""
         event = self.device.new_event() if event is None else _check_event(event, self.device)
         self._record(event)
-        for observer in self.device.observers:
-            observer.recorded(self, event)
+        if self.device.observers:
+            for observer in self.device.observers:
+                observer.recorded(self, event)
         return event
 
     def stamp(self) -> Event:
@@ -130,8 +132,9 @@ class Stream(ABC):
     def wait(self, event: Event) -> None:
         """Make later work on this stream follow ``event``. The host goes on."""
         self._wait(_check_event(event, self.device))
-        for observer in self.device.observers:
-            observer.stream_waited(self, event)
+        if self.device.observers:
+            for observer in self.device.observers:
+                observer.stream_waited(self, event)
 
     def synchronize(self) -> None:
         """Block the host until all that was enqueued is done."""

@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
@@ -118,3 +119,8 @@ def test_text_from_the_results_stays_text(tmp_path):
 
     plot.draw(run, path := tmp_path / "run.svg")  # As mathematics, "$^$" would raise.
     assert "Liger" in path.read_text()
+
+
+def test_results_of_version_1_open_whole():
+    stored = Path(__file__).parents[1] / "data" / "bench-v1.json"
+    assert json.loads(results.load(stored).to_json()) == json.loads(stored.read_text())

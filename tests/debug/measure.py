@@ -1,7 +1,7 @@
 """What debugging costs, off and on: ``python -m tests.debug.measure [BACKEND]``.
 
-Off, the only cost is a loop over no observers at each hook. So a small all-reduce is timed as it
-is, and with those loops cut out of the running code, in turns.
+Off, the only cost is a look at an empty list at each hook. So a small all-reduce is timed as it
+is, and with those hooks cut out of the running code, in turns.
 """
 
 import ast
@@ -11,7 +11,6 @@ import sys
 import tempfile
 import textwrap
 import time
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -30,15 +29,15 @@ class _CutHooks(ast.NodeTransformer):
         return ast.Pass() if is_hook else self.generic_visit(branch)
 
 
-def _without_hooks(function):
+def _recompiled(function, transformer):
     tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     # Any annotation is left unevaluated, as in the module.
     tree.body[:0] = ast.parse("from __future__ import annotations").body
-    exec(compile(ast.fix_missing_locations(_CutHooks().visit(tree)), "cut", "exec"), names := {})
+    exec(compile(ast.fix_missing_locations(transformer.visit(tree)), "cut", "exec"), names := {})
     return names[function.__name__].__code__
 
 
-def off(group, rounds=1500, calls=100):
+def off(group, rounds=400, calls=100):
     """Return the host's microseconds for a call, and the median ratio to a call with no hooks."""
     owners = {CommContext, DeviceContext, Event, Stream, type(group.device.calc_stream)}
     hooked = [
@@ -48,7 +47,9 @@ def off(group, rounds=1500, calls=100):
         if inspect.isfunction(function) and function.__name__ != "__init__"
         if "observers" in function.__code__.co_names
     ]
-    cut, whole = [_without_hooks(f) for f in hooked], [f.__code__ for f in hooked]
+    # Both versions are compiled anew, so that neither has been warmed by other callers.
+    original = [function.__code__ for function in hooked]
+    cut, whole = ([_recompiled(f, t) for f in hooked] for t in (_CutHooks(), ast.NodeTransformer()))
     x, seconds = group.device.array(np.zeros(256, np.float32)), ([], [])
     for turn in range(rounds):
         for is_whole in (turn % 2, 1 - turn % 2):
@@ -59,6 +60,8 @@ def off(group, rounds=1500, calls=100):
                 group.all_reduce(x, x)
             seconds[is_whole].append(time.thread_time() - start)
             group.device.synchronize()
+    for function, code in zip(hooked, original, strict=True):
+        function.__code__ = code
     ratios = [b / a for a, b in zip(*seconds, strict=True)]
     return 1e6 * statistics.median(seconds[1]) / calls, statistics.median(ratios)
 
@@ -80,14 +83,13 @@ def workload(group, operations):
         yield
 
 
-def on(group, memory, operations=100_000):
-    """Return, for each fifth of the operations, the microseconds for one or the MiB in use."""
+def on(group, operations=100_000):
+    """Return, for each fifth of the operations, the microseconds for one and the live objects."""
     marks, start = [], time.thread_time()
     for step, _ in enumerate(workload(group, operations), 1):
         if step % (operations // 20) == 0:
             now = time.thread_time()
-            used = tracemalloc.get_traced_memory()[0] / 2**20
-            marks.append(round(used if memory else 5e6 * (now - start) / operations, 1))
+            marks.append((round(5e6 * (now - start) / operations), sys.getallocatedblocks()))
             start = now
     return marks
 
@@ -100,10 +102,8 @@ def main(backend="local"):
     with tempfile.TemporaryDirectory() as folder:
         both = {"debug": True, "trace": Path(folder, "trace.json")}
         for name, options in (("off", {}), ("debug", {"debug": True}), ("debug, trace", both)):
-            times = refimpl.spawn(on, 2, args=(False,), backend=backend, **options)[0]
-            print(f"{name}: us for an operation, by fifths: {times}")
-        tracemalloc.start()
-        print("MiB, by fifths:", refimpl.spawn(on, 2, args=(True,), backend=backend, **both)[0])
+            times = refimpl.spawn(on, 2, backend=backend, **options)[0]
+            print(f"{name}: us for an operation, and objects, by fifths: {times}")
 
 
 if __name__ == "__main__":
