@@ -184,7 +184,7 @@ for axes, (case, found) in zip(panels, results.by_case().items(), strict=True):
     for name, speed in speeds.items():
         print(f"  {name:20}{seconds[name] * 1e3:7.3f} ms{speed:7.0f} GB/s{speed / ceiling:6.0%}")
     bars = axes.barh(list(speeds), list(speeds.values()), color=["C0"] * 5 + ["C2"])
-    axes.bar_label(bars, fmt="%.0f", padding=2, backgroundcolor="white", fontsize=8)
+    axes.bar_label(bars, fmt="%.0f", padding=5, backgroundcolor="white", fontsize=8)
     axes.axvline(ceiling, color="C1", linestyle="--", zorder=0)
     axes.text(ceiling, 0, "a copy ", color="C1", ha="right", va="center")
     axes.set(title=case, xlabel="GB of logits a second", xlim=(0, 1.2 * ceiling), ylim=(5.6, -0.6))
