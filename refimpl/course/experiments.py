@@ -76,7 +76,7 @@ def caught(*kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        say(f"{type(error).__name__}: {error}")
+        say(f"Caught {type(error).__name__}: {error}")
     else:
         raise AssertionError(f"the planted bug should have raised {kinds[0].__name__}")
 
