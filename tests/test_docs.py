@@ -16,6 +16,7 @@ import pytest
 from markdown_it import MarkdownIt
 from typer.main import get_command
 
+from refimpl.bench import results
 from refimpl.cli import build_app
 
 ROOT = Path(__file__).parents[1]
@@ -100,3 +101,17 @@ def test_the_readme_links_to_files_that_exist():
     targets = re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text())
     assert targets
     assert [t for t in targets if "://" not in t and not (ROOT / t).exists()] == []
+
+
+def test_the_performance_page_quotes_the_stored_results():
+    page = (ROOT / "docs/performance.md").read_text()
+    runs = {path.stem: results.load(path) for path in (ROOT / "docs/measurements").glob("*.json")}
+    for found in runs["operators"].by_case().values():
+        copy, *passes = (each.device_seconds for each in found.values())
+        assert " | ".join(f"{x:.3f}" for x in (1e3 * copy, *(p / copy for p in passes))) in page
+    for name, digits in {"peers": 2, "few-rows": 3, "many-rows": 3}.items():
+        for it in runs[name].measurements:
+            if it.subject in (results.OURS, *results.PEERS):
+                assert f"{1e3 * it.wall_seconds:.2f} ({1e3 * it.device_seconds:.{digits}f}" in page
+    for seconds in runs["host"].host_seconds.values():
+        assert f"| {1e6 * seconds:.0f} |" in page

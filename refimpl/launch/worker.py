@@ -25,7 +25,8 @@ def main(line: str) -> None:
     pipe = Connection(int(line)) if line.isdecimal() else open_mpi.call_back(line)
     os.set_inheritable(pipe.fileno(), False)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # A rank that is killed keeps what it printed.
+        # Whole lines, at once: ranks do not mix theirs, and a killed one keeps what it printed.
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)
     try:
         _serve(pipe)
     except BaseException:

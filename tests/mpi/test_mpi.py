@@ -80,7 +80,7 @@ from mpi4py import MPI
 import refimpl
 with refimpl.init("mpi") as group:
     group.barrier()
-print(MPI.COMM_WORLD.allreduce(group.rank + 1))
+print(f"{MPI.COMM_WORLD.allreduce(group.rank + 1)} ", end="")  # In one write.
 """
 
 
