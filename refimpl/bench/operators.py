@@ -62,6 +62,11 @@ def _peak_bytes(device: Any, step: Step) -> int:
         step()
         device.synchronize()
         return max(0, int(device.take_peak_bytes() - before))
+    # Other threads' allocations are traced too, and can only add.
+    return min(_traced_peak(device, step) for _ in range(3))
+
+
+def _traced_peak(device: Any, step: Step) -> int:
     tracemalloc.start()  # NumPy tells it of every array.
     try:
         step()

@@ -83,12 +83,12 @@ def test_a_run_in_bfloat16_that_was_saved_wider(run):
 
 def test_memory_does_not_grow_with_the_dump(tmp_path, monkeypatch):
     monkeypatch.setattr(comparing, "CHUNK_ELEMENTS", 1 << 13)
-    logits, rows = tmp_path / "logits.npy", 2000
+    logits, rows = tmp_path / "logits.npy", 4000
     np.save(logits, np.zeros((rows, 1024), "f4"))
-    judge = lambda: compare(logits, np.zeros(rows, int), loss=np.full(rows, np.log(1024)))  # noqa: E731
-    assert judge().ok  # Loads what it needs.
+    labels, loss = np.zeros(rows, int), np.full(rows, np.log(1024))
+    assert compare(logits, labels, loss=loss).ok  # Loads what it needs.
     tracemalloc.start()
-    judge()
+    compare(logits, labels, loss=loss)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < logits.stat().st_size / 3
