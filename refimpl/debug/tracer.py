@@ -159,6 +159,8 @@ class Tracer(Order):
 
     def _flush(self, final: bool) -> None:
         """Write the spans that have ended. A failure is kept, so that it does not stop the job."""
+        if self._error:  # Later events would refer to lanes and spans that were lost.
+            return
         events: list[TraceEvent] = []
         held_up: set[_Track] = set()
         spans, self._spans = self._spans, []

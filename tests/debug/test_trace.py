@@ -164,6 +164,27 @@ def test_a_full_disk_lets_the_work_finish_and_keeps_the_file_whole(tmp_path, mon
     assert len(read_trace(tmp_path / "t")[0]) < 600
 
 
+def test_nothing_follows_a_write_that_failed(tmp_path, monkeypatch):
+    append, failures = trace_file.TraceWriter.append, [InvalidArgumentError("no space")]
+
+    def fail_once(writer, events):
+        if any(event["name"] == "thread_name" for event in events) and failures:
+            raise failures.pop()
+        append(writer, events)
+
+    def run():
+        with refimpl.open_device() as device, debug.watch(device, trace=tmp_path / "t"):
+            for _ in range(3):
+                device.calc_stream.enqueue("work", lambda: None)
+                device.calc_stream.record().block()
+
+    monkeypatch.setattr(tracer, "_FLUSH_AFTER", 2)
+    monkeypatch.setattr(trace_file.TraceWriter, "append", fail_once)
+    with pytest.raises(InvalidArgumentError, match="no space"):
+        run()
+    assert read_trace(tmp_path / "t") == ([], [])
+
+
 def test_two_runs_cannot_share_a_file(tmp_path):
     def run():
         with refimpl.open_device() as a, refimpl.open_device() as b:  # noqa: SIM117
