@@ -9,7 +9,9 @@ import os
 import socket
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
+from pathlib import Path
 
 from refimpl.comm.world import World
 from refimpl.errors import RefimplError
@@ -33,6 +35,15 @@ class PmiServer:
             PMI_FD=str(theirs.detach()), PMI_RANK=str(world.rank), PMI_SIZE=str(world.size)
         )
         threading.Thread(target=self._serve, args=(ours,), name="refimpl pmi", daemon=True).start()
+
+    def unlink_shared_memory(self) -> None:
+        """Remove the job's files, even one whose maker died before any other rank had mapped it."""
+        digest = 0x811C9DC5  # MPICH puts the FNV-1a hash of the job's name in theirs.
+        for byte in self._job.encode():
+            digest = (digest ^ byte) * 0x01000193 % 2**32
+        for path in Path("/dev/shm").glob(f"mpich_*_{digest:x}_*"):
+            with suppress(OSError):
+                path.unlink()
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, connection.makefile("r") as lines:
