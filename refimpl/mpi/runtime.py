@@ -26,8 +26,9 @@ _FINALIZE_SECONDS = 10.0
 _MAX_TEXT_BYTES = 320
 # While it waits for a peer, MPICH should sleep: ranks may outnumber cores.
 _SETTINGS = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
-# Otherwise UCX and Open MPI listen on every interface.
-_WITHOUT_NETWORK = {"UCX_TLS": "self,sm", "OMPI_MCA_btl": "^tcp"}
+# Otherwise UCX and Open MPI listen on every interface. UCX's other kind of shared memory leaves a
+# file behind if a rank dies as it starts.
+_WITHOUT_NETWORK = {"UCX_TLS": "self,sysv", "OMPI_MCA_btl": "^tcp"}
 
 _started_here = threading.Event()
 
