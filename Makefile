@@ -13,9 +13,10 @@ COMPILER := $(if $(GPU_EXTRA),".[$(GPU_EXTRA)]","numba-cuda[cu13]")
 demo: .venv/base
 	$(BIN)/refimpl demo
 
-# Ranks that share a GPU take turns on it, so its tests are quickest one at a time.
+# Many tests wait on peers, so three workers fill two cores. Ranks that share a GPU take turns on
+# it, so its tests are quickest one at a time.
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist loadfile $(if $(CUDA),-m "not gpu" && $(BIN)/pytest -m gpu)
+	$(BIN)/pytest -n 3 --dist loadfile $(if $(CUDA),-m "not gpu" && $(BIN)/pytest -m gpu)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
