@@ -123,9 +123,13 @@ def send_crosses_a_gather(group):
 
 MISTAKES = {
     operation: r"on the operation:.*rank 1 +broadcast\(4 x float32, root 0\)",
-    count: r"number 1 on ring 0\); .* on the count:.*rank 2 +all_reduce\(5 x float32, sum\)",
+    count: (
+        r"sequence number 1 on ring 0\); .* on the count:.*rank 2 +all_reduce\(5 x float32, sum\)"
+    ),
     dtype: r"on the type:\n +rank 0 +all_reduce\(4 x int32, sum\)",
-    reduction: r"number 2 on ring 0\); .* the reduction:.*rank 1 +all_reduce\(4 x float32, max\)",
+    reduction: (
+        r"number 2 on ring 0\); .* on the reduction:.*rank 1 +all_reduce\(4 x float32, max\)"
+    ),
     root: r"on the root:.*rank 1 +broadcast\(4 x float32, root 1\)",
     order: r"number 1 on ring 0\); .* on the count:.*rank 1 +all_reduce\(8 x float32, sum\)",
     splits: r"rank 0 sends 2 elements to rank 2, which expects 1",
