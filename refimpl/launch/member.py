@@ -13,7 +13,7 @@ from refimpl.comm.news import Listener, News
 from refimpl.comm.world import World, name_ranks
 from refimpl.device.cpu import CpuDevice, usable_cores
 from refimpl.errors import CommMismatchError, CommTimeoutError, RefimplError
-from refimpl.launch import backends
+from refimpl.launch import backends, mpich
 
 
 class Seat(NamedTuple):
@@ -121,7 +121,11 @@ def _library_running(world: World, seat: Seat, cards: list[_Card]) -> Iterator[N
         return
     from refimpl.mpi import runtime
 
-    with runtime.running(world, [card.machine for card in cards], seat.launcher_starts_mpi):
+    machines = [card.machine for card in cards]
+    with (
+        mpich.named_job(world.store) as job,
+        runtime.running(world, job, machines, seat.launcher_starts_mpi),
+    ):
         yield
 
 

@@ -20,7 +20,7 @@ from refimpl.comm import Store, TCPStore
 from refimpl.comm.news import News
 from refimpl.comm.watchdog import in_background
 from refimpl.errors import InvalidArgumentError, PeerFailedError
-from refimpl.launch import backends, open_mpi
+from refimpl.launch import backends, mpich, open_mpi
 from refimpl.launch.children import Children, describe_ending
 from refimpl.launch.rank import GRACE_SECONDS, Job, name_rank
 
@@ -44,6 +44,8 @@ def run_processes(job: Job) -> list[Any]:
     secret = secrets.token_hex(16)
     with ExitStack() as stack:
         store = stack.enter_context(closing(TCPStore(is_server=True, secret=secret)))
+        if job.backend == "mpi":
+            stack.enter_context(mpich.named_job(store))
         # Pipes close after the children have gone, when no thread can be blocked writing to one.
         closing_last = stack.enter_context(ExitStack())
         children = stack.enter_context(Children())

@@ -24,6 +24,7 @@ from refimpl.comm.tcp_store import LOOPBACK
 from refimpl.comm.watchdog import in_background
 from refimpl.comm.world import name_ranks
 from refimpl.errors import InvalidArgumentError, RefimplError
+from refimpl.launch import mpich
 from refimpl.launch.children import Children, describe_ending
 from refimpl.launch.launchers import Address
 from refimpl.launch.rank import GRACE_SECONDS
@@ -71,6 +72,7 @@ def _run(plan: Plan) -> str | None:
         if plan.node_rank:
             gone = News(None, f"of node {plan.node_rank} was killed or cut off", {})
             stack.enter_context(gone.post_when_gone(store))
+        stack.enter_context(mpich.named_job(store))  # The script may yet choose mpi.
         relays: list[futures.Future[None]] = []
         stack.callback(futures.wait, relays, GRACE_SECONDS)
         children = stack.enter_context(Children())

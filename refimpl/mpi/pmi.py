@@ -9,9 +9,7 @@ import os
 import socket
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import groupby
-from pathlib import Path
 
 from refimpl.comm.world import World
 from refimpl.errors import RefimplError
@@ -20,30 +18,19 @@ from refimpl.errors import RefimplError
 class PmiServer:
     """Plays the launcher for this process's MPI. Make it before MPI starts.
 
-    ``machines`` has a name for each rank, which is equal on those that can share memory.
+    ``machines`` has a name for each rank, which is equal on those that can share memory. MPICH
+    names that memory after ``job``.
     """
 
-    def __init__(self, world: World, machines: Sequence[str]) -> None:
-        self._world, self._machines = world, machines
+    def __init__(self, world: World, job: str, machines: Sequence[str]) -> None:
+        self._world, self._job, self._machines = world, job, machines
         self._barriers = 0
-        if world.rank == 0:  # MPICH names its shared memory after the job.
-            world.store.set("pmi job", f"refimpl_{os.urandom(8).hex()}".encode())
-        self._job = world.wait_for("pmi job", "rank 0 to start MPI").decode()
         ours, theirs = socket.socketpair()
         os.environ.pop("PMI_PORT", None)
         os.environ.update(
             PMI_FD=str(theirs.detach()), PMI_RANK=str(world.rank), PMI_SIZE=str(world.size)
         )
         threading.Thread(target=self._serve, args=(ours,), name="refimpl pmi", daemon=True).start()
-
-    def unlink_shared_memory(self) -> None:
-        """Remove the job's files, even one whose maker died before any other rank had mapped it."""
-        digest = 0x811C9DC5  # MPICH puts the FNV-1a hash of the job's name in theirs.
-        for byte in self._job.encode():
-            digest = (digest ^ byte) * 0x01000193 % 2**32
-        for path in Path("/dev/shm").glob(f"mpich_*_{digest:x}_*"):
-            with suppress(OSError):
-                path.unlink()
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, connection.makefile("r") as lines:

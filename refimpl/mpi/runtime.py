@@ -34,11 +34,11 @@ _started_here = threading.Event()
 
 
 @contextmanager
-def running(world: World, machines: Sequence[str], by_launcher: bool) -> Iterator[None]:
+def running(world: World, job: str, machines: Sequence[str], by_launcher: bool) -> Iterator[None]:
     """Have MPI running among the world's ranks, which are on ``machines``, in a ``with`` block."""
     speaks_pmi = MPI.get_vendor()[0] != "Open MPI"
     needs_pmi = speaks_pmi and not (by_launcher or world.size == 1 or MPI.Is_initialized())
-    our_pmi = PmiServer(world, machines) if needs_pmi else None
+    our_pmi = PmiServer(world, job, machines) if needs_pmi else None
     try:
         world.within_deadline(lambda: start(len(set(machines)) == 1), "MPI to start")
         if world.size > 1:
@@ -49,8 +49,6 @@ def running(world: World, machines: Sequence[str], by_launcher: bool) -> Iterato
     except BaseException:
         if world.size > 1:
             abandon()
-        if our_pmi:
-            our_pmi.unlink_shared_memory()
         raise
     if our_pmi:  # No launcher expects MPI's goodbyes, and the store that would carry them is gone.
         atexit.unregister(_finish)

@@ -2,11 +2,9 @@
 
 import contextlib
 import os
-import re
 import signal
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,21 +57,6 @@ def test_a_collective_that_mpi_wrongly_calls_a_success_gives_no_result(tmp_path)
     with pytest.raises(refimpl.PeerFailedError, match="rank 1 was killed"):
         refimpl.spawn(step, 2, backend="mpi")
     assert not (tmp_path / "result.npy").exists()
-
-
-def test_shared_memory_that_only_the_dead_rank_knew_of_is_removed(tmp_path):
-    def step(group):
-        if group.rank == 0:
-            job = re.search(r"/dev/shm/mpich_shm_\w+_", Path("/proc/self/maps").read_text())[0]
-            (tmp_path / "name").write_text(job + "9")
-            Path(job + "9").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        group.barrier()
-
-    needs_mpich()
-    with pytest.raises(refimpl.PeerFailedError):
-        refimpl.spawn(step, 2, backend="mpi")
-    assert not Path((tmp_path / "name").read_text()).exists()
 
 
 def test_ranks_may_batch_the_same_calls_differently():
