@@ -92,6 +92,7 @@ class CommContext(ABC):
         #: The collectives under ``""``, and the sends and recvs under names like ``"send 1"``.
         self.calls_made: defaultdict[str, int] = defaultdict(int)
         self.closed = False
+        self._observers = world.observers  # The same list, one lookup nearer to every call.
         self._on_gpu = self.device.kind == "cuda"
         self._last_done: Event | None = None
         # The calls handed to a GPU that may not have finished: name, number and closing event.
@@ -117,8 +118,8 @@ class CommContext(ABC):
         if self.closed:
             self.device.check_usable()  # If it was aborted, say why.
             raise InvalidArgumentError(f"the comm context of ring {self.members.key} is closed")
-        if self.world.observers:
-            for observer in self.world.observers:
+        if self._observers:
+            for observer in self._observers:
                 observer.submitting(self, calls, stream)
         call = calls[0] if len(calls) == 1 else _as_one(calls)
         for each in calls:
@@ -138,8 +139,8 @@ class CommContext(ABC):
             self._pending.append((name, sequence, done))
             if sequence % _MAX_PENDING == 0:
                 self.oldest_pending()
-        if self.world.observers:
-            for observer in self.world.observers:
+        if self._observers:
+            for observer in self._observers:
                 observer.submitted(self, done)
         return done
 

@@ -84,6 +84,7 @@ class Stream(ABC):
     def __init__(self, device: DeviceContext, name: str) -> None:
         self.device = device
         self.name = name
+        self._observers = device.observers  # The same list, one lookup nearer to every call.
 
     def enqueue(
         self,
@@ -98,8 +99,8 @@ class Stream(ABC):
         once, and must hand its kernels or copies to :attr:`handle`.
         """
         self.device.check_usable()
-        if self.device.observers:  # Asking is cheaper than a loop over none.
-            for observer in self.device.observers:
+        if self._observers:  # Asking is cheaper than a loop over none.
+            for observer in self._observers:
                 work = observer.enqueuing(self, name, work, reads, writes)
         self._submit(work, (*reads, *writes))
 
@@ -118,8 +119,8 @@ class Stream(ABC):
         """Mark all that was enqueued so far with ``event``, or with a new one, and return it."""
         event = self.device.new_event() if event is None else _check_event(event, self.device)
         self._record(event)
-        if self.device.observers:
-            for observer in self.device.observers:
+        if self._observers:
+            for observer in self._observers:
                 observer.recorded(self, event)
         return event
 
@@ -132,13 +133,13 @@ class Stream(ABC):
     def wait(self, event: Event) -> None:
         """Make later work on this stream follow ``event``. The host goes on."""
         self._wait(_check_event(event, self.device))
-        if self.device.observers:
-            for observer in self.device.observers:
+        if self._observers:
+            for observer in self._observers:
                 observer.stream_waited(self, event)
 
     def synchronize(self) -> None:
         """Block the host until all that was enqueued is done."""
-        for observer in self.device.observers:
+        for observer in self._observers:
             observer.host_waiting(self)
         self._drain()
         self.device.after_host_wait(self)

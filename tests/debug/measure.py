@@ -1,12 +1,12 @@
 """What debugging costs, off and on: ``python -m tests.debug.measure [BACKEND]``.
 
 Off, the only cost is a look at an empty list at each hook. So a small all-reduce is timed as it
-is, and with those hooks cut out of the running code, in turns.
+is, and with those hooks cut out of the running code, in shuffled turns. The cut code is timed
+twice: that control should show no difference, and so shows the noise.
 """
 
 import ast
 import inspect
-import statistics
 import sys
 import tempfile
 import textwrap
@@ -22,10 +22,10 @@ from refimpl.device import DeviceContext, Event, Stream
 
 class _CutHooks(ast.NodeTransformer):
     def visit_For(self, loop):
-        return ast.Pass() if ast.unparse(loop.iter).endswith(".observers") else loop
+        return ast.Pass() if ast.unparse(loop.iter).endswith("observers") else loop
 
     def visit_If(self, branch):
-        is_hook = ast.unparse(branch.test).endswith(".observers")
+        is_hook = ast.unparse(branch.test).endswith("observers")
         return ast.Pass() if is_hook else self.generic_visit(branch)
 
 
@@ -37,33 +37,51 @@ def _recompiled(function, transformer):
     return names[function.__name__].__code__
 
 
-def off(group, rounds=400, calls=100):
-    """Return the host's microseconds for a call, and the median ratio to a call with no hooks."""
+def _hooked_functions(group):
     owners = {CommContext, DeviceContext, Event, Stream, type(group.device.calc_stream)}
-    hooked = [
+    return [
         function
         for owner in owners
         for function in vars(owner).values()
         if inspect.isfunction(function) and function.__name__ != "__init__"
-        if "observers" in function.__code__.co_names
+        if {"observers", "_observers"} & set(function.__code__.co_names)
     ]
-    # Both versions are compiled anew, so that neither has been warmed by other callers.
+
+
+def _time_calls(group, x, calls):
+    for _ in range(calls // 2):  # Python specialises new code during its first calls.
+        group.all_reduce(x, x)
+    start = time.thread_time()
+    for _ in range(calls):
+        group.all_reduce(x, x)
+    seconds = time.thread_time() - start
+    group.device.synchronize()
+    return seconds / calls
+
+
+def off(group, rounds=10_000, calls=40):
+    """Return a call's seconds on the host in each round: with hooks, without, and without again."""
+    hooked = _hooked_functions(group)
     original = [function.__code__ for function in hooked]
-    cut, whole = ([_recompiled(f, t) for f in hooked] for t in (_CutHooks(), ast.NodeTransformer()))
-    x, seconds = group.device.array(np.zeros(256, np.float32)), ([], [])
+    whole, cut = ([_recompiled(f, t) for f in hooked] for t in (ast.NodeTransformer(), _CutHooks()))
+    x, seconds = group.device.array(np.zeros(256, np.float32)), np.empty((3, rounds))
+    rng = np.random.default_rng(0)
     for turn in range(rounds):
-        for is_whole in (turn % 2, 1 - turn % 2):
-            for function, code in zip(hooked, whole if is_whole else cut, strict=True):
-                function.__code__ = code
-            start = time.thread_time()
-            for _ in range(calls):
-                group.all_reduce(x, x)
-            seconds[is_whole].append(time.thread_time() - start)
-            group.device.synchronize()
+        for version in rng.permutation(3):
+            for function, code in zip(hooked, (whole, cut, cut)[version], strict=True):
+                function.__code__ = code.replace()  # A copy, so none keeps a lucky place in memory.
+            seconds[version, turn] = _time_calls(group, x, calls)
     for function, code in zip(hooked, original, strict=True):
         function.__code__ = code
-    ratios = [b / a for a, b in zip(*seconds, strict=True)]
-    return 1e6 * statistics.median(seconds[1]) / calls, statistics.median(ratios)
+    return seconds
+
+
+def excess(seconds, baseline):
+    """Give the median excess over the same round's baseline, with its bootstrap 95% interval."""
+    shares = seconds / baseline - 1
+    medians = np.median(np.random.default_rng(0).choice(shares, (1000, len(shares))), axis=1)
+    low, high = np.quantile(medians, [0.025, 0.975])
+    return f"{np.median(shares):+.2%} ({low:+.2%} to {high:+.2%})"
 
 
 def workload(group, operations):
@@ -95,8 +113,9 @@ def on(group, operations=100_000):
 
 
 def main(backend="local"):
-    each, ratio = refimpl.spawn(off, 1, backend=backend)[0]
-    print(f"off: {each:.1f} us for an all_reduce, {ratio:.4f} times one with no hooks")
+    whole, cut, control = refimpl.spawn(off, 1, backend=backend)[0]
+    print(f"an all_reduce: {1e6 * np.median(whole):.1f} us")
+    print(f"its hooks: {excess(whole, cut)}; the control: {excess(control, cut)}")
     if backend != "local":
         return
     with tempfile.TemporaryDirectory() as folder:
