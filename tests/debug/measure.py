@@ -18,6 +18,7 @@ import numpy as np
 import refimpl
 from refimpl.comm.context import CommContext
 from refimpl.device import DeviceContext, Event, Stream
+from refimpl.launch.backends import ON_GPU
 
 
 class _CutHooks(ast.NodeTransformer):
@@ -30,14 +31,17 @@ class _CutHooks(ast.NodeTransformer):
 
 
 def _recompiled(function, transformer):
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    (method,) = transformer.visit(ast.parse(textwrap.dedent(inspect.getsource(function)))).body
+    if function.__code__.co_freevars:  # It calls super(). Keep that cell, even if the call is cut.
+        method.body.insert(0, ast.Nonlocal(["__class__"]))
     # Any annotation is left unevaluated, as in the module.
-    tree.body[:0] = ast.parse("from __future__ import annotations").body
-    exec(compile(ast.fix_missing_locations(transformer.visit(tree)), "cut", "exec"), names := {})
-    return names[function.__name__].__code__
+    tree = ast.parse("from __future__ import annotations\nclass Owner: pass")
+    tree.body[1].body = [method]
+    exec(compile(ast.fix_missing_locations(tree), "cut", "exec"), names := {})
+    return getattr(names["Owner"], function.__name__).__code__
 
 
-def _hooked_functions(group):
+def hooked_functions(group):
     owners = {CommContext, DeviceContext, Event, Stream, type(group.device.calc_stream)}
     return [
         function
@@ -49,19 +53,21 @@ def _hooked_functions(group):
 
 
 def _time_calls(group, x, calls):
+    # The CPU's streams are threads, whose work must not count. A GPU's take no time of the host's.
+    clock = time.thread_time if group.device.kind == "cpu" else time.perf_counter
     for _ in range(calls // 2):  # Python specialises new code during its first calls.
         group.all_reduce(x, x)
-    start = time.thread_time()
+    start = clock()
     for _ in range(calls):
         group.all_reduce(x, x)
-    seconds = time.thread_time() - start
+    seconds = clock() - start
     group.device.synchronize()
     return seconds / calls
 
 
 def off(group, rounds=10_000, calls=40):
     """Return a call's seconds on the host in each round: with hooks, without, and without again."""
-    hooked = _hooked_functions(group)
+    hooked = hooked_functions(group)
     original = [function.__code__ for function in hooked]
     whole, cut = ([_recompiled(f, t) for f in hooked] for t in (ast.NodeTransformer(), _CutHooks()))
     x, seconds = group.device.array(np.zeros(256, np.float32)), np.empty((3, rounds))
@@ -116,12 +122,11 @@ def main(backend="local"):
     whole, cut, control = refimpl.spawn(off, 1, backend=backend)[0]
     print(f"an all_reduce: {1e6 * np.median(whole):.1f} us")
     print(f"its hooks: {excess(whole, cut)}; the control: {excess(control, cut)}")
-    if backend != "local":
-        return
+    nranks = 1 if backend in ON_GPU else 2  # Ranks that share a GPU would time its turns.
     with tempfile.TemporaryDirectory() as folder:
         both = {"debug": True, "trace": Path(folder, "trace.json")}
         for name, options in (("off", {}), ("debug", {"debug": True}), ("debug, trace", both)):
-            times = refimpl.spawn(on, 2, backend=backend, **options)[0]
+            times = refimpl.spawn(on, nranks, backend=backend, **options)[0]
             print(f"{name}: us for an operation, and objects, by fifths: {times}")
 
 

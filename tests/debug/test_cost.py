@@ -14,7 +14,7 @@ import numpy as np
 import refimpl
 from refimpl import debug
 from refimpl.device import cpu
-from tests.debug.measure import workload
+from tests.debug.measure import hooked_functions, off, workload
 
 OPERATIONS = int(os.environ.get("REFIMPL_TEST_OPERATIONS", "4000"))
 
@@ -41,6 +41,18 @@ def test_off_runs_none_of_it():
         return observers, count_calls(lambda: (group.all_reduce(x, x), x.numpy()))
 
     assert refimpl.spawn(step, 2, backend="local") == [([], 0)] * 2
+
+
+def test_the_measurement_finds_the_hooks_and_puts_them_back(backend):
+    def step(group):
+        before = {function: function.__code__ for function in hooked_functions(group)}
+        seconds = off(group, rounds=3, calls=4)
+        assert all(function.__code__ is code for function, code in before.items())
+        return seconds.shape, {function.__name__ for function in before}
+
+    ((shape, names),) = refimpl.spawn(step, 1, backend=backend)
+    assert shape == (3, 3)
+    assert names >= {"submit", "enqueue", "record", "wait"}
 
 
 def test_on_neither_steps_nor_objects_grow(tmp_path, monkeypatch):
