@@ -36,3 +36,14 @@ def compiled(fn, place, **options):
     torch.compiler.reset()
     backend = "inductor" if place == "cuda" else "aot_eager"
     return torch.compile(fn, fullgraph=True, backend=backend, **options)
+
+
+def slow_copy(out, x):
+    """Copy ``x`` on the current stream, after a long sleep. Return the event that follows it."""
+    # CUDA loads a kernel at its first launch, and that waits for the GPU. So rehearse the copy.
+    torch.empty_like(out).copy_(x.detach())
+    torch.cuda._sleep(SLOW_CYCLES)
+    out.detach().copy_(x.detach())
+    filled = torch.cuda.current_stream().record_event()
+    assert not filled.query(), "the host waited before the test began"
+    return filled

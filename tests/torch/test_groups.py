@@ -22,7 +22,7 @@ from refimpl.torch import (
     synchronize,
     vocab_parallel_cross_entropy,
 )
-from tests.torch.helpers import SLOW_CYCLES, assert_right, compiled, draw, host
+from tests.torch.helpers import assert_right, compiled, draw, host, slow_copy
 
 SHAPE = (2, 3, 50)
 
@@ -137,9 +137,7 @@ def on_a_side_stream(group, place):
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         finish(cross_entropy(late, y, group), late)
-        torch.cuda._sleep(SLOW_CYCLES)
-        late.detach().copy_(x.detach())
-        filled = torch.cuda.current_stream().record_event()
+        filled = slow_copy(late, x)
         loss = cross_entropy(late, y, group)
         assert not filled.query()
         return finish(loss, late)

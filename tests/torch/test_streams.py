@@ -8,7 +8,7 @@ import torch
 import refimpl.torch
 from refimpl import InvalidArgumentError
 from refimpl.torch import cross_entropy
-from tests.torch.helpers import SLOW_CYCLES, assert_right, compiled, draw
+from tests.torch.helpers import assert_right, compiled, draw, slow_copy
 
 pytestmark = pytest.mark.gpu
 
@@ -31,9 +31,7 @@ def test_follows_the_current_stream_and_never_blocks_the_host():
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         step(late, y)  # The first allocations on a stream may wait for the GPU.
-        torch.cuda._sleep(SLOW_CYCLES)
-        late.detach().copy_(x.detach())
-        filled = torch.cuda.current_stream().record_event()
+        filled = slow_copy(late, x)
         results = step(late, y)
         assert not filled.query()
     torch.cuda.synchronize()
