@@ -105,13 +105,13 @@ def test_the_readme_links_to_files_that_exist():
 
 def test_the_performance_page_quotes_the_stored_results():
     page = (ROOT / "docs/performance.md").read_text()
-    runs = {path.stem: results.load(path) for path in (ROOT / "docs/measurements").glob("*.json")}
-    for found in runs["operators"].by_case().values():
+    run = results.load(ROOT / "docs/measurements/gpu.json")
+    for found in run.by_case().values():
+        losses = [found.pop(name) for name in (results.OURS, *results.PEERS) if name in found]
         copy, *passes = (each.device_seconds for each in found.values())
         assert " | ".join(f"{x:.3f}" for x in (1e3 * copy, *(p / copy for p in passes))) in page
-    for name, digits in {"peers": 2, "few-rows": 3, "many-rows": 3}.items():
-        for it in runs[name].measurements:
-            if it.subject in (results.OURS, *results.PEERS):
-                assert f"{1e3 * it.wall_seconds:.2f} ({1e3 * it.device_seconds:.{digits}f}" in page
-    for seconds in runs["host"].host_seconds.values():
+        for it in losses:
+            wall, device = 1e3 * it.wall_seconds, 1e3 * it.device_seconds
+            assert any(f"{wall:.2f} ({device:.{digits}f}" in page for digits in (2, 3))
+    for seconds in run.host_seconds.values():
         assert f"| {1e6 * seconds:.0f} |" in page
