@@ -25,6 +25,18 @@ def _shared_memory():
 
 
 @pytest.fixture(autouse=True)
+def jobs_hear_signals():
+    """Under nohup or ``&``, pytest ignores some signals, and so would the jobs that it starts."""
+    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    ignored = [number for number in stops if signal.getsignal(number) is signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, lambda *_: None)  # A new program does not inherit a handler.
+    yield
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@pytest.fixture(autouse=True)
 def nothing_is_left(monkeypatch):
     monkeypatch.setenv(MARK, uuid.uuid4().hex)
     monkeypatch.delenv("REFIMPL_DEBUG", raising=False)  # It would explain the failures first.

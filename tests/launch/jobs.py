@@ -78,8 +78,11 @@ def read_until(process, pattern, times=1):
 def finish(process):
     """Return a process's status and the rest of its output."""
     with process:
-        text = process.stdout.read()
-        return process.wait(PATIENCE), text
+        try:
+            text = process.stdout.read()
+            return process.wait(PATIENCE), text
+        finally:
+            process.kill()  # Or a test that has timed out would wait for it at the end of `with`.
 
 
 def marked_processes():

@@ -82,7 +82,9 @@ finally:
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda each: each.name
+)
 def test_a_signal_leaves_no_survivor(write, number):
     launcher = start(*LAUNCH, "-n", 2, write(STUBBORN))
     read_until(launcher, "running", 2)
@@ -91,6 +93,16 @@ def test_a_signal_leaves_no_survivor(write, number):
     assert status == 128 + number
     assert f"stopped by {number.name}" in text
     assert ("[rank 0] unwound" in text) == (number == signal.SIGINT)
+
+
+def test_a_job_under_nohup_outlasts_a_hangup(write, tmp_path):
+    sent = tmp_path / "sent"
+    source = "print('running')\nwhile not os.path.exists(sys.argv[1]): time.sleep(0.01)"
+    launcher = start("nohup", *LAUNCH, "-n", 2, write(source), sent)
+    read_until(launcher, "running", 2)
+    launcher.send_signal(signal.SIGHUP)
+    sent.touch()
+    assert finish(launcher) == (0, "")
 
 
 def test_a_failure_on_one_node_ends_the_other(write, free_port):
