@@ -19,7 +19,8 @@ def ptx_of(kernel, dtype, capability=HOPPER, body=None, reads_any_float=False, *
     program = Program(kernel, Variant(dtypes.as_dtype(dtype), **flags), body)
     ptx = compiler.to_ptx(program, capability)
     assert ".local" not in ptx
-    in_float64 = set(re.findall(r"(\w+)[\w. ]*\.f64", ptx))
+    # A pattern that ended in .f64 would backtrack for half a minute over Numba's long names.
+    in_float64 = {name for name, rest in re.findall(r"(\w+)([\w. ]*)", ptx) if ".f64" in rest}
     assert dtype == "float64" or in_float64 <= ({"reg", "ld", "cvt"} if reads_any_float else set())
     assert len(re.findall(r"^\s*\.param .*_param_\d+", ptx, re.M)) == len(program.struct_format())
     assert compiler.link(ptx, capability).startswith(b"\x7fELF")
