@@ -29,9 +29,6 @@ from refimpl.jit.template import Variant
 Capability = tuple[int, int]
 I8, I64 = ir.IntType(8), ir.IntType(64)
 
-#: The most threads in a block. Saying so holds each thread to 64 registers.
-MAX_THREADS = 1024
-
 # numba-cuda looks this name up when it first compiles, and NumPy 2.5 has removed it.
 vars(np).setdefault("row_stack", np.vstack)
 
@@ -48,7 +45,7 @@ def to_ptx(spec: KernelSpec, capability: Capability) -> str:
     first, *rest = map(target.numba_type, spec.parameters())
     signature = types.void(first, *([types.Tuple(rest)] if spec.kind == "row" else rest))
     try:
-        ptx, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=MAX_THREADS)
+        ptx, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=spec.max_threads)
     except NvvmSupportError as error:
         raise BackendUnavailableError(
             f"CUDA's compiler is missing ({error}); install refimpl's cu13 or cu12 extra"

@@ -21,6 +21,8 @@ Kernel = Callable[..., None]
 
 #: CUDA's limit on the y and z axes of a grid.
 MAX_BLOCKS_YZ = 65535
+#: CUDA's limit on the threads of a block.
+MAX_THREADS = 1024
 
 
 class LaunchConfig(NamedTuple):
@@ -76,6 +78,8 @@ class KernelSpec(NamedTuple):
 
     kernel: Kernel
     variant: Variant
+    #: Its ``__launch_bounds__``. So many threads must fit into 65,536 registers: 64 each, or more.
+    max_threads: int = MAX_THREADS
 
     @property
     def kind(self) -> str:
@@ -93,10 +97,16 @@ class KernelSpec(NamedTuple):
         passed = {"cuda": hints, "cpu": hints[2:], "row": [int, *hints[3:]]}[self.kind]
         return [c_type(hint, self.variant.constants()) for hint in passed]
 
-    def packer(self) -> tuple[struct.Struct, Callable[[Any], tuple[Any, ...]]]:
-        """Return the arguments' struct, and a function that lists their numbers in its order."""
+    def packer(self) -> tuple[struct.Struct, Callable[[Any], bytes]]:
+        """Return the arguments' struct, and a function that packs them into it."""
         flatten = _flattener(parameters := tuple(self.parameters()))
-        return struct.Struct("".join(leaf.code for leaf in flatten(parameters))), flatten
+        layout = struct.Struct("".join(leaf.code for leaf in flatten(parameters)))
+
+        @functools.lru_cache(maxsize=64)  # A training loop passes the same few addresses again.
+        def pack(arguments: Any) -> bytes:
+            return layout.pack(*flatten(arguments))
+
+        return layout, pack
 
     def fingerprint(self) -> str:
         """Return text that changes whenever the compiler, the source or the variant does."""
@@ -110,10 +120,10 @@ class KernelSpec(NamedTuple):
                     facts.add(f"{function.__name__}: {name} = {value}")
                 elif is_template(value) and value not in functions:
                     functions.append(value)
-        return repr((self.kernel.__name__, self.variant, self.parameters(), sorted(facts)))
+        return repr((self.kernel.__name__, *self[1:], self.parameters(), sorted(facts)))
 
 
-def _flattener(layout: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
+def _flattener(layout: Sequence[Any]) -> Callable[[Any], list[Any]]:
     """Plan the walk over nested tuples once: looking at each number would cost a launch's time."""
     parts, tuples_at = [*layout], []
     for index, _ in enumerate(parts):  # The list grows as tuples are opened.
@@ -122,12 +132,11 @@ def _flattener(layout: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
             parts[index : index + 1] = parts[index]
     splices = [(slice(index, index + 1), index) for index in tuples_at]
 
-    @functools.lru_cache(maxsize=64)  # A training loop passes the same few addresses again.
-    def flatten(values: Any) -> tuple[Any, ...]:
+    def flatten(values: Any) -> list[Any]:
         flat = [*values]
         for place, index in splices:
             flat[place] = flat[index]
-        return tuple(flat)
+        return flat
 
     return flatten
 

@@ -61,8 +61,7 @@ def _load(spec: KernelSpec) -> Loaded:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     entry = _Entry(engine.get_function_address(spec.symbol))
-    layout, flatten = spec.packer()
-    return entry, lambda arguments: layout.pack(*flatten(arguments)), engine
+    return entry, spec.packer()[1], engine
 
 
 @functools.cache

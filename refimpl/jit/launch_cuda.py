@@ -28,7 +28,7 @@ def prepare(
     if function is None:
         function = _loaded[spec, device.index] = cache.uninterrupted(_load, spec, device)
     config = _config(launch, device.calc_stream.handle)
-    return lambda: function.launch(config, arguments)
+    return functools.partial(function.launch, config, arguments)
 
 
 class _LoadedKernel:
@@ -36,9 +36,9 @@ class _LoadedKernel:
 
     def __init__(self, handle: Any, spec: KernelSpec) -> None:
         self._handle = handle
-        self._layout, self._flatten = spec.packer()
-        codes = self._layout.format
-        self._buffer = ctypes.create_string_buffer(self._layout.size)
+        layout, self._pack = spec.packer()
+        codes = layout.format
+        self._buffer = ctypes.create_string_buffer(layout.size)
         base = ctypes.addressof(self._buffer)
         offsets = (struct.calcsize(f"{codes[:n]}0{code}") for n, code in enumerate(codes))
         self._pointers = (ctypes.c_void_p * len(codes))(*(base + offset for offset in offsets))
@@ -47,7 +47,7 @@ class _LoadedKernel:
 
     def launch(self, config: Any, arguments: tuple[Any, ...]) -> None:
         with self._lock:
-            self._layout.pack_into(self._buffer, 0, *self._flatten(arguments))
+            self._buffer.raw = self._pack(arguments)
             status = cu.cuLaunchKernelEx(config, self._handle, self._parameters, 0)
         if status[0]:
             check(status)

@@ -4,9 +4,10 @@ With several ranks, a step is :func:`local_stats_kernel`, an all-gather, ``merge
 :func:`backward_kernel`. With one rank there is nothing to gather, so :func:`forward_kernel` fuses
 the first two kernels, and :func:`forward_backward_kernel` all three.
 
-All are bound by memory bandwidth. So a thread moves 16 bytes at a time, next to its neighbours' 16,
-and asks for four such vectors before it uses the first. A row need not start or end on a 16-byte
-boundary: the few columns at its edges go one by one. An ignored row's logits are never read.
+All but KL's forward pass are bound by memory bandwidth. So a thread moves 16 bytes at a time, next
+to its neighbours' 16, and asks for four such vectors before it uses the first. A row need not start
+or end on a 16-byte boundary: the few columns at its edges go one by one. An ignored row's logits
+are never read.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -219,10 +220,16 @@ def thread_reduce(tile: Tile, vocab_start: int, label: int, params: LossParams) 
         b, c, d, following = next_vectors(tile, a)
         # All four loads go out before the first is used, so that their latencies overlap.
         loaded = fetch(tile, a), fetch(tile, b), fetch(tile, c), fetch(tile, d)
-        stats = reduce_vector(stats, loaded[0], tile, a, skipped, vocab_start, params)
-        stats = reduce_vector(stats, loaded[1], tile, b, skipped, vocab_start, params)
-        stats = reduce_vector(stats, loaded[2], tile, c, skipped, vocab_start, params)
-        stats = reduce_vector(stats, loaded[3], tile, d, skipped, vocab_start, params)
+        if not KL:
+            stats = reduce_vector(stats, loaded[0], tile, a, skipped, vocab_start, params)
+            stats = reduce_vector(stats, loaded[1], tile, b, skipped, vocab_start, params)
+            stats = reduce_vector(stats, loaded[2], tile, c, skipped, vocab_start, params)
+            stats = reduce_vector(stats, loaded[3], tile, d, skipped, vocab_start, params)
+        elif b < tile.vectors:  # KL's rescale is dear, so its two vectors share one.
+            first, second = values_in(loaded[0], params), values_in(loaded[1], params)
+            stats = online_update(stats, first[0] + second[0], first[1] + second[1], 0, params)
+        else:
+            stats = reduce_vector(stats, loaded[0], tile, a, skipped, vocab_start, params)
         a = following
 
     # The label's vector goes one by one, like the edges. So only here is each column tested.
@@ -250,11 +257,18 @@ def reduce_vector(
 ) -> SoftmaxStats:
     if vector >= tile.vectors or vector == skipped:
         return stats
+    values, others = values_in(loaded, params)
+    return online_update(stats, values, others, vocab_start + vector_col(tile, vector), params)
+
+
+@device_function
+def values_in(loaded: Packed, params: LossParams) -> tuple[Vector, Vector]:
+    """Return ``values_of`` each column that :func:`fetch` loaded."""
     values, others = widen(loaded)
     for i in range(VEC_SIZE):
         v, u = values_of(item(values, i), item(others, i), params)
         values, others = replace(values, i, v), replace(others, i, u)
-    return online_update(stats, values, others, vocab_start + vector_col(tile, vector), params)
+    return values, others
 
 
 # The backward pass of a row

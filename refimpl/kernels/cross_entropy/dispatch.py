@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from refimpl import dtypes
 from refimpl.device import DeviceContext, Tensor
 from refimpl.device.gpu import Gpu
-from refimpl.jit.kernel_spec import Kernel, KernelSpec, LaunchConfig, power_of_two
+from refimpl.jit.kernel_spec import MAX_THREADS, Kernel, KernelSpec, LaunchConfig, power_of_two
 from refimpl.jit.launch import (
     cpu_work,
     cuda_work,
@@ -197,10 +197,10 @@ class ShardKernels:
         token_weight: Tensor | None = None,
     ) -> None:
         """Sum ``losses`` into ``result``. With ``factor``, take the mean and store its factor."""
-        outputs = pointer(result), pointer(factor)
-        pointers = pointer(losses), *outputs, pointer(None), pointer(token_weight)
+        pointers = pointer(losses), pointer(result), pointer(factor), _NULL.data
         scale = 1.0 if factor is None else 0.5 ** self.rows.bit_length()
-        args = reduction.ReduceArgs(*pointers, scale, self.rows, self._shard.labels, self._params)
+        shared = scale, self.rows, self._shard.labels, self._params
+        args = reduction.ReduceArgs(*pointers, pointer(token_weight), *shared)
         flags = self._variant.flags  # With soft labels each row counts as 1, as in PyTorch.
         variant = _reduce_variant(self.acc_t, flags.weighted and not flags.soft)
         reads = self.inputs[1:] if losses is None else (losses, *self.inputs[1:])
@@ -214,11 +214,7 @@ class ShardKernels:
             args = args._replace(losses=arguments[1], weights=arguments[2], rows=count)
             reads = (parts,)
         if self._on_gpu:
-            threads = power_of_two(args.rows, WARP_SIZE, 1024)
-            config = LaunchConfig((1, 1, 1), (threads, 1, 1), SLOT_BYTES)
-            work = cuda_work(
-                self.device, KernelSpec(reduction.reduce_cuda_kernel, variant), config, args
-            )
+            work = cuda_work(self.device, *_configure_reduce(variant, args.rows), args)
         else:
             work = cpu_work(
                 self.device, KernelSpec(reduction.reduce_cpu_kernel, variant), 1, 1, args
@@ -357,9 +353,20 @@ def _reduce_variant(acc_t: dtypes.DType, weighted: bool) -> Variant:
 
 
 @functools.lru_cache(maxsize=1024)
+def _configure_reduce(variant: Variant, rows: int) -> tuple[KernelSpec, LaunchConfig]:
+    block = power_of_two(rows, WARP_SIZE, MAX_THREADS), 1, 1
+    spec = KernelSpec(reduction.reduce_cuda_kernel, variant)
+    return spec, LaunchConfig((1, 1, 1), block, SLOT_BYTES)
+
+
+@functools.lru_cache(maxsize=1024)
 def _configure(
     kernel: Kernel, configure: Configure, variant: Variant, gpu: Gpu, rows: int, width: int
 ) -> tuple[KernelSpec, RowLaunch]:
     vectors = width if variant.strided else width * variant.dtype.itemsize // VECTOR_BYTES
+    most_threads = MAX_THREADS
+    if variant.flags.kl and kernel is cuda.local_stats_kernel:
+        most_threads = launch_config.KL_MAX_THREADS
+        configure = launch_config.forward_kl if configure is launch_config.forward else configure
     launch = configure(gpu, rows, vectors, not variant.strided)
-    return KernelSpec(kernel, _with(variant, staged=launch.staged)), launch
+    return KernelSpec(kernel, _with(variant, staged=launch.staged), most_threads), launch

@@ -10,6 +10,8 @@ from refimpl.kernels.cross_entropy.block_reduce import SLOT_BYTES, WARP_SIZE
 
 _SHORT_ROW_BLOCK = 128
 _CACHE_LINE = 128
+#: The launch bound of KL's forward pass. It allows 80 registers, and with 64 the loop would spill.
+KL_MAX_THREADS = 768
 # A block counts its vectors in 32 bits, and looks a few thousand ahead.
 _MAX_VECTORS_PER_BLOCK = 2**31 - 2**13
 
@@ -54,7 +56,7 @@ def lay_out(
     return RowLaunch(config, RowSplit(share, alignment), staged)
 
 
-def forward(gpu: Gpu, rows: int, vectors: int, can_stage: bool) -> RowLaunch:
+def forward(gpu: Gpu, rows: int, vectors: int, can_stage: bool, widest: int = 256) -> RowLaunch:
     """Configure a pass that only reads."""
     # Halving the longest rows shortens the end of the launch, when only a few blocks still run.
     halves = min(2, _largest_cluster(gpu)) if vectors > 20_000 else 1
@@ -64,8 +66,13 @@ def forward(gpu: Gpu, rows: int, vectors: int, can_stage: bool) -> RowLaunch:
     if rows * blocks < 4 * gpu.multiprocessors:
         threads = power_of_two(vectors // blocks // 16, 8, 512)
     else:
-        threads = power_of_two(vectors // blocks // 32, 8, 256)
+        threads = power_of_two(vectors // blocks // 32, 8, widest)
     return lay_out(rows, vectors, threads, blocks, clustered=True)
+
+
+def forward_kl(gpu: Gpu, rows: int, vectors: int, can_stage: bool) -> RowLaunch:
+    """Configure :func:`forward` for KL. Its merge is long, and fewer threads pay for fewer."""
+    return forward(gpu, rows, vectors, can_stage, widest=128)
 
 
 def batch_invariant(gpu: Gpu, rows: int, vectors: int, can_stage: bool) -> RowLaunch:

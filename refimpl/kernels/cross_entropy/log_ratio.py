@@ -39,9 +39,15 @@ def is_near(x: acc_t) -> bool:
 
 @device_function
 def excess(x: acc_t) -> acc_t:
-    """Return exp(x) - 1 - x by Taylor's series, for an x that :func:`is_near`."""
-    terms = 6 if ACC_SIZE == 4 else 12
+    """Return exp(x) - 1 - x, for an x that :func:`is_near`."""
+    return excess_over_x(x) * x
+
+
+@device_function
+def excess_over_x(x: acc_t) -> acc_t:
+    """Return (exp(x) - 1 - x) / x by Taylor's series."""
+    terms = 5 if ACC_SIZE == 4 else 12
     series = acc_t(_SERIES[terms - 1])
     for n in range(2, terms + 1):
         series = series * x + acc_t(_SERIES[terms - n])
-    return series * x * x
+    return series * x

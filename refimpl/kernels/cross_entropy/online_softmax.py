@@ -19,7 +19,7 @@ from typing import NamedTuple
 from refimpl.device.faults import BAD_LABEL
 from refimpl.jit.intrinsics import Vector, exp2, fmax, item, log, replace, select, tanh
 from refimpl.jit.template import LOWEST, Pointer, acc_t, device_function, scalar_t
-from refimpl.kernels.cross_entropy.log_ratio import excess, is_near, log_ratio
+from refimpl.kernels.cross_entropy.log_ratio import excess, excess_over_x, is_near, log_ratio
 from refimpl.kernels.cross_entropy.options import (
     DENSE,
     ENTROPY,
@@ -222,7 +222,7 @@ def online_update(
     """Merge in the values of neighbouring columns, from global column ``col``, with one rescale."""
     top, other_max = values[0], stats.other_max
     for i in range(len(values)):
-        top, other_max = fmax(top, values[i]), fmax(other_max, others[i])
+        top, other_max = fmax(top, item(values, i)), fmax(other_max, item(others, i))
     stats = rescale(stats, fmax(stats.row_max, top), other_max, params)
 
     # Summing the few new terms first keeps the long chain of additions short.
@@ -255,7 +255,7 @@ def column_terms(
     if KL:
         x, f = log_ratio(v, u, row_max, other_max, params), exp_below(u, other_max, params)
         terms = replace(replace(terms, LOG_RATIO_SUM, weigh(e, x)), OTHER_SUM_EXP, f)
-        near, far = e * excess(x), f - e - weigh(e, x)
+        near, far = weigh(e, x) * excess_over_x(x), f - e - weigh(e, x)
         terms = replace(terms, BREGMAN_SUM, select(is_near(x), near, far))
     return terms
 
