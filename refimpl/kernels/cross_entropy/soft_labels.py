@@ -154,21 +154,32 @@ def hash_ids_kernel(
 
 @row_kernel
 def gather_ids_kernel(
+    row: int, first: int, step: int, shard: LogitsShard, given: WeightedIds, at_ids: Pointer[acc_t]
+) -> None:
+    """Load the logit at each id. Each load misses the cache, so each has a thread of its own."""
+    for at in range(row * given.k + first, (row + 1) * given.k, step):
+        col = column_of(given, at, shard)
+        if col >= 0:
+            at_ids[at] = row_pointer(shard.logits, row)[col * shard.logits.col_stride]
+
+
+@row_kernel
+def sum_ids_kernel(
     row: int,
     first: int,
     step: int,
     shard: LogitsShard,
     params: LossParams,
     given: WeightedIds,
+    at_ids: Pointer[acc_t],
     mine: Gathered,
 ) -> None:
     """Add the terms of the ids that this shard has to its message."""
     stats = read_message(mine, 0, row)[0]
     target_sum, target_mass = acc_t(0), acc_t(0)
     for at in range(row * given.k, (row + 1) * given.k):
-        col = column_of(given, at, shard)
-        if col >= 0:
-            v = value_of(row_pointer(shard.logits, row)[col * shard.logits.col_stride], params)
+        if column_of(given, at, shard) >= 0:
+            v = value_of(at_ids[at], params)
             terms = column_terms(stats.row_max, v, v, given.weights[at], given.ids[at], params)
             target_sum, target_mass = target_sum + terms.target_sum, target_mass + terms.target_mass
     stats = replace(replace(stats, TARGET_SUM, target_sum), TARGET_MASS, target_mass)
@@ -264,9 +275,13 @@ class WeightedIdKernels(ShardKernels):
         shard = self._shard
         self._shard = shard._replace(labels=broadcast_rows(None))  # So ignored rows are read too.
         message, self._shard = super().local_stats(), shard
-        arguments = self._shard, self._params, self._given, self._gathered(message)
-        variant = self._ids_variant
-        for_each_row(gather_ids_kernel, variant, (self.rows, 1), arguments, self.inputs, (message,))
+        given, variant, shape = self._given, self._ids_variant, self._ids_shape
+        at_ids = self.device.empty(shape, self.acc_t)
+        loading = shard, given, pointer(at_ids)
+        for_each_row(gather_ids_kernel, variant, shape, loading, self.inputs, (at_ids,))
+        summing = shard, self._params, given, pointer(at_ids), self._gathered(message)
+        reads = at_ids, *self.inputs[1:]
+        for_each_row(sum_ids_kernel, variant, (self.rows, 1), summing, reads, (message,))
         return message
 
     def merge_ranks(self, messages: Tensor, loss: Tensor, coeffs: Tensor) -> None:
