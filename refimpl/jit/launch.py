@@ -85,6 +85,9 @@ def for_each_row(
 @functools.lru_cache(maxsize=1024)
 def _row_config(rows: int, width: int) -> LaunchConfig:
     across = power_of_two(width, 1, 256)
-    down = power_of_two(rows, 1, 256 // across)
-    blocks = ceil_div(max(width, 1), 4 * across), min(ceil_div(rows, down), MAX_BLOCKS_YZ), 1
+    # A thread for each of a few thousand rows would leave most multiprocessors with no block.
+    down = power_of_two(rows, 1, 32 if width == 1 and rows <= 1 << 15 else 256 // across)
+    # Once there are threads to spare, each takes more columns, which repays its start.
+    columns = 16 if rows * width >= 1 << 24 else 4
+    blocks = ceil_div(max(width, 1), columns * across), min(ceil_div(rows, down), MAX_BLOCKS_YZ), 1
     return LaunchConfig(blocks, (across, down, 1))

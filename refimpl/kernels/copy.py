@@ -34,8 +34,16 @@ def copy_kernel(
 ) -> None:
     """``dst[row, :] = src[row, :]``: a cast between float types, or a move of integer words."""
     target, source = row_pointer(dst, row), row_pointer(src, row)
-    for col in range(first, width, step):
-        target[col * col_stride(dst)] = source[col * col_stride(src)]
+    to, by, a = col_stride(dst), col_stride(src), first
+    # On a GPU four loads go out before the first store. On a CPU the plain loop is vectorised.
+    while step > 1 and a + 3 * step < width:
+        b, c, d = a + step, a + 2 * step, a + 3 * step
+        loaded = source[a * by], source[b * by], source[c * by], source[d * by]
+        target[a * to], target[b * to], target[c * to], target[d * to] = loaded
+        a = d + step
+    while a < width:
+        target[a * to] = source[a * by]
+        a += step
 
 
 def copy_into(dst: Tensor, src: Tensor) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from refimpl.device import Tensor
 from refimpl.jit.launch import for_each_row, pointer
-from refimpl.jit.template import Variant, acc_t, row_kernel, scalar_t
+from refimpl.jit.template import Pointer, Variant, acc_t, device_function, row_kernel, scalar_t
 from refimpl.kernels.rows import Rows, broadcast_rows, row_pointer
 
 
@@ -22,9 +22,25 @@ def scale_kernel(
     """``dst[row, :] = src[row, :] * factors[row]``, or ``+=``. A 0 stays 0, whatever the factor."""
     target, source = row_pointer(dst, row), row_pointer(src, row)
     factor = row_pointer(factors, row)[0]
-    for col in range(first, width, step):
-        value = source[col] * factor if source[col] != acc_t(0) else acc_t(0)
-        target[col] = target[col] + value if add else value
+    a = first
+    # On a GPU four loads go out before the first store. On a CPU the plain loop is vectorised.
+    while step > 1 and a + 3 * step < width:
+        b, c, d = a + step, a + 2 * step, a + 3 * step
+        loaded = source[a], source[b], source[c], source[d]
+        store_scaled(target + a, loaded[0], factor, add)
+        store_scaled(target + b, loaded[1], factor, add)
+        store_scaled(target + c, loaded[2], factor, add)
+        store_scaled(target + d, loaded[3], factor, add)
+        a = d + step
+    while a < width:
+        store_scaled(target + a, source[a], factor, add)
+        a += step
+
+
+@device_function
+def store_scaled(target: Pointer[scalar_t], x: acc_t, factor: acc_t, add: int) -> None:
+    value = x * factor if x != acc_t(0) else acc_t(0)
+    target[0] = target[0] + value if add else value
 
 
 @row_kernel

@@ -10,7 +10,9 @@ import numpy as np
 import refimpl
 from refimpl import ops
 from refimpl.kernels import ladder
+from refimpl.kernels.copy import copy_into
 from refimpl.kernels.cross_entropy.options import LossOptions
+from refimpl.kernels.scale import scale_into
 from refimpl.ops.loss import forward
 from refimpl.ops.loss_arguments import prepare
 from tests.accuracy import assert_loss_and_grad
@@ -79,6 +81,14 @@ def rungs(device):
         ladder.cross_entropy(rung, device.array(logits), device.array(labels))
 
 
+def casts(device):
+    for width in (1, 769, 1003, 5000):
+        wide, factor = device.array(np.ones((3, width), np.float32)), device.array(2, "float32")
+        scale_into(narrow := device.empty(wide.shape, "bfloat16"), wide, factor)
+        copy_into(wide[:, ::-1], narrow)
+        assert (wide.numpy() == 2).all()
+
+
 def operators(_):
     refimpl.spawn(_operators, 1)
 
@@ -99,7 +109,7 @@ def _operators(group):
     ops.cross_entropy_grad(ops.cross_entropy(x, y), group.device.array(np.ones(7, np.float16)))
 
 
-PARTS = {part.__name__: part for part in (whole_rows, options, shards, family, rungs, operators)}
+PARTS = {f.__name__: f for f in (whole_rows, options, shards, family, rungs, casts, operators)}
 
 if __name__ == "__main__":
     with refimpl.open_device("cuda") as gpu:
