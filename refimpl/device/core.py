@@ -43,6 +43,7 @@ from refimpl.errors import InvalidArgumentError
 #: and while that is stuck too. See :meth:`Stream._throttle`.
 STALL_SECONDS = (5.0, 60.0)
 _MIN_MARKS = 4
+_BASIC_INDEX = slice, int, np.integer, EllipsisType
 _NO_VALUE = "a Tensor has no value on the host; call .numpy(), which waits for the stream"
 _stream_numbers = itertools.count()
 
@@ -73,6 +74,10 @@ class Storage:
 @lru_cache(maxsize=1024)
 def _size_and_strides(shape: Shape) -> tuple[int, Shape]:
     return math.prod(shape), dense_strides(shape)
+
+
+# Views are taken of the same few tensors again and again. With no owner, these keep nothing alive.
+_array_at = lru_cache(maxsize=256)(interop.array_at)
 
 
 class Tensor:
@@ -147,9 +152,11 @@ class Tensor:
     ) -> Tensor:
         """View a part, chosen by integers, slices and ``...`` as in NumPy."""
         parts = index if isinstance(index, tuple) else (index,)
-        basic = int | np.integer | slice | EllipsisType
-        if not all(isinstance(part, basic) and not isinstance(part, bool) for part in parts):
-            raise InvalidArgumentError(f"index a tensor by integers, slices and ..., not {index!r}")
+        for part in parts:
+            if not isinstance(part, _BASIC_INDEX) or isinstance(part, bool):
+                raise InvalidArgumentError(
+                    f"index a tensor by integers, slices and ..., not {index!r}"
+                )
         # With an ellipsis NumPy always returns a view, and so never reads an element.
         parts = parts if ... in parts else (*parts, ...)
         return self._view(lambda array: array[parts])
@@ -252,11 +259,11 @@ class Tensor:
     def _view(self, change: Callable[[Any], Array]) -> Tensor:
         """Let NumPy work out a view. It only does arithmetic on the address."""
         try:
-            view = change(self.unsafe_view())
+            view = change(_array_at(self.address, self.dtype, self.shape, self.strides, None))
         except (IndexError, TypeError, ValueError) as error:
             raise InvalidArgumentError(f"cannot take that view of {self}: {error}") from None
         address = view.ctypes.data if view.size else self.address
-        strides = tuple(stride // view.itemsize for stride in view.strides)
+        strides = tuple([stride // view.itemsize for stride in view.strides])
         return Tensor(self.device, self.storage, address, self.dtype, view.shape, strides)
 
 
@@ -474,7 +481,7 @@ class Stream(ABC):
         """Let the work finish, unless the device has failed, and release what it held."""
 
     @abstractmethod
-    def _submit(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> None: ...
+    def _submit(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> object: ...
 
     @abstractmethod
     def _record(self, event: Any) -> None: ...

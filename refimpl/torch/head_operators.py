@@ -253,7 +253,7 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.save_for_backward(*output[_SAVED], *given.operands, inputs[-1])
 
 
-def _differentiate(ctx: Any, upstreams: list[torch.Tensor | None]) -> Any:
+def _differentiate(ctx: Any, upstreams: Sequence[torch.Tensor | None]) -> Any:
     saved, (upstream, *more) = list(ctx.saved_tensors), (*upstreams[_RESULTS], None, None)[:3]
     if upstream is None:
         upstream = saved[0].new_zeros(())
@@ -307,13 +307,35 @@ _head_grad.register_autograd(operators.refuse_second_derivative)
 _scale_grad.register_autograd(operators.refuse_second_derivative)
 
 
+class _EagerHead(torch.autograd.Function):
+    """``refimpl::head`` without the dispatcher, for which the first product would have to wait."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        _save(ctx, arguments, output := _forward(*arguments))
+        return tuple(output)
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: torch.Tensor | None) -> Any:
+        return _differentiate(ctx, upstreams)
+
+
+def _is_traced(*tensors: torch.Tensor | None) -> bool:
+    return any(x is not None and calling.is_traced(x) for x in tensors)
+
+
 def forward(given: HeadCall) -> tuple[torch.Tensor, ...]:
     """Return the loss and any more results, with autograd."""
-    return tuple(_head_op(*given.spread())[_RESULTS])
+    head: Any = _head_op if _is_traced(*given.operands) else _EagerHead.apply
+    return tuple(head(*given.spread())[_RESULTS])
 
 
 def forward_backward(
     given: HeadCall, upstream: torch.Tensor | None, weight_grad: torch.Tensor | None
 ) -> tuple[torch.Tensor, ...]:
     """Return the loss and three gradients. One that is absent, or was added in place, is empty."""
-    return tuple(_head_and_grad(upstream, weight_grad, *given.spread()))
+    if _is_traced(upstream, weight_grad, *given.operands):
+        return tuple(_head_and_grad(upstream, weight_grad, *given.spread()))
+    if weight_grad is not None:
+        torch.autograd.graph.increment_version(weight_grad)
+    return _both(upstream, weight_grad, *given.spread())

@@ -58,16 +58,19 @@ def chunk_rows(sizes: Sizes, keeps_weight_sum: bool) -> int:
     # A batch-invariant row's sums would differ from those of a call without gradients.
     if sizes.batch_invariant or scale_follows_forward(sizes):
         return 0
-    if sizes.workspace_bytes is None:
-        # With as many rows as the weight has columns, a chunk is as large as the weight's gradient,
-        # and can have the memory that the gradient takes later.
-        wanted = sizes.hidden_size if keeps_weight_sum else 0
-        return max(_FEWEST_ROWS[sizes.device], min(wanted, ENOUGH_TERMS))
     width = _agreed_width(sizes)
+    row_bytes = aligned(width) * sizes.dtype.itemsize
+    if sizes.workspace_bytes is None:
+        wanted = _FEWEST_BYTES[sizes.device] // row_bytes if width else 0
+        if keeps_weight_sum:
+            # With as many rows as the weight has columns, a chunk is as large as the weight's
+            # gradient, and can have the memory that the gradient takes later.
+            wanted = max(wanted, sizes.hidden_size)
+        return max(_FEWEST_ROWS[sizes.device], min(wanted, ENOUGH_TERMS))
     sum_bytes = width * sizes.hidden_size * dtypes.compute_dtype(sizes.dtype).itemsize
     if not width or (keeps_weight_sum and sum_bytes > sizes.workspace_bytes):
         return 0
-    return sizes.workspace_bytes // (aligned(width) * sizes.dtype.itemsize)
+    return sizes.workspace_bytes // row_bytes
 
 
 def by_rows(sizes: Sizes, rows: int, most_rows: int, wide_hidden: bool) -> Plan:
