@@ -132,7 +132,7 @@ class CudaDevice(DeviceContext):
             return Storage(None, stream), 0
         if nbytes > self.gpu.memory_bytes:
             raise MemoryError(f"{nbytes} bytes do not fit on a GPU with {self.gpu.memory_bytes}")
-        block = self._allocator.allocate(nbytes, cast(CudaStream, stream))
+        block = self._allocator.allocate(nbytes, stream)  # type: ignore[arg-type]
         return block, block.address
 
     def _copy(self, dst: Tensor, src: Tensor, stream: Stream) -> None:

@@ -181,12 +181,9 @@ class CudaStream(Stream):
         for tensor in writes:
             if tensor.storage.write_log is not None:
                 tensor.log_write(name)
-        return self._launch(work, (*reads, *writes)) or self.record()
+        return self._submit(work, (*reads, *writes)) or self.record()
 
-    def _submit(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> None:
-        self._launch(work, tensors)
-
-    def _launch(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> Event | None:
+    def _submit(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> Event | None:
         """Call ``work``. If its tensors must be held, return the event that ends the hold."""
         self.device.make_current()
         if self._held_lately >= _RELEASE_AFTER:

@@ -245,7 +245,7 @@ def _allocate(kernels: ShardKernels) -> tuple[CrossEntropyResult, Tensor]:
     loss = row_loss if reduction == "none" else device.empty((), acc_t)
     factor = device.empty((), acc_t) if reduction == "mean" else None
     coeffs = device.empty((kernels.rows, kernels.num_coeffs), acc_t)
-    versions = [tensor.watch() for tensor in kernels.inputs]
+    versions = [*map(Tensor.watch, kernels.inputs)]
     return CrossEntropyResult(loss, kernels, coeffs, factor, versions), row_loss
 
 

@@ -43,9 +43,10 @@ def prepare(
     else:
         checks.logits_and_labels(logits, target, device)
 
-    classes = _count_classes(logits, options, ranks)
+    if ranks == 1 and (options.vocab_start or options.vocab_size):
+        _check_whole(logits, options)
     if class_weight is not None:
-        class_weight = _check_class_weight(class_weight, logits, classes, ranks)
+        class_weight = _check_class_weight(class_weight, logits, options, ranks)
     if kind == "stats":
         _check_argmax_fits(logits, options, rank)
     elif objective.kind in ("ids", "dense"):
@@ -80,21 +81,18 @@ def kernels_for(
             return KlKernels(logits, None, *call, target)
 
 
-def _count_classes(logits: Tensor, options: LossOptions, ranks: int) -> int | None:
-    """Return the vocabulary's size, if this rank knows it."""
-    classes, width = options.vocab_size, logits.shape[-1]
-    if ranks == 1:
-        if options.vocab_start:
-            raise InvalidArgumentError(
-                f"vocab_start is {options.vocab_start}, but no other rank holds the columns before "
-                f"it; pass the group"
-            )
-        if classes is not None and classes > width:
-            raise InvalidArgumentError(
-                f"vocab_size is {classes}, but the logits have only {width} columns"
-            )
-        classes = classes or width
-    return classes
+def _check_whole(logits: Tensor, options: LossOptions) -> None:
+    """Check that a single rank has all of the vocabulary."""
+    if options.vocab_start:
+        raise InvalidArgumentError(
+            f"vocab_start is {options.vocab_start}, but no other rank holds the columns before "
+            f"it; pass the group"
+        )
+    if (options.vocab_size or 0) > logits.shape[-1]:
+        raise InvalidArgumentError(
+            f"vocab_size is {options.vocab_size}, but the logits have only {logits.shape[-1]} "
+            f"columns"
+        )
 
 
 def check_settings(options: LossOptions, objective: Objective) -> tuple[LossOptions, Objective]:
@@ -160,7 +158,8 @@ def _check_argmax_fits(logits: Tensor, options: LossOptions, rank: int) -> None:
         )
 
 
-def _check_class_weight(given: Any, logits: Tensor, classes: int | None, ranks: int) -> Tensor:
+def _check_class_weight(given: Any, logits: Tensor, options: LossOptions, ranks: int) -> Tensor:
+    classes = options.vocab_size or (logits.shape[-1] if ranks == 1 else None)
     weight = contiguous(checks.floats("class_weight", given, logits))
     # Weights for the padding may follow those of the vocabulary.
     too_long = ranks == 1 and weight.size > logits.shape[-1]

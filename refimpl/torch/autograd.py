@@ -30,14 +30,18 @@ def differentiable_loss(
     if not _is_traced(inputs[0], inputs[1:]):
         if in_place:
             _refuse_expanded(inputs[0])
-            # Under hooks, such as checkpointing's, autograd would not notice that they are gone.
-            in_place = torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+            in_place = not _has_hooks()  # Autograd would then not notice that they are gone.
         results: tuple[torch.Tensor, ...] = _Loss.apply(inputs[0], (inputs, group, call, in_place))  # type: ignore[no-untyped-call]
         return results
     # An operator would drop a tangent silently.
     if forward_ad.unpack_dual(inputs[0]).tangent is not None:  # type: ignore[no-untyped-call]
         raise NotImplementedError("refimpl's cross-entropy has no forward-mode derivative")
     return operators.forward(inputs, groups.name_of(group), call)
+
+
+def _has_hooks() -> bool:
+    """Tell whether hooks, such as checkpointing's, may drop or move the tensors that are saved."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _refuse_expanded(logits: torch.Tensor) -> None:
@@ -59,7 +63,8 @@ class _Loss(torch.autograd.Function):
         # Autograd spends time on each argument, so those with no gradient come as one.
         inputs, group, ctx.call, ctx.in_place = arguments
         ctx.line = calling.line_for(group)
-        results, coeffs, factor = passes.forward(inputs, group, ctx.call)
+        results, coeffs, factor, kernels = passes.forward(inputs, group, ctx.call)
+        ctx.kernels = None if _has_hooks() else kernels
         ctx.save_for_backward(*inputs, coeffs, factor)
         if len(results) > 1:
             ctx.mark_non_differentiable(results[-1])  # The argmax.
@@ -69,6 +74,7 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor | None, *more: torch.Tensor | None) -> Any:
         saved = ctx.saved_tensors
+        kernels, ctx.kernels = ctx.kernels, None  # The loss outlives this, and the logits must not.
         inputs, (coeffs, factor) = saved[:4], saved[4:]
         upstreams = coeffs.new_zeros(()) if upstream is None else upstream, *more[:2]
         with ctx.line:
@@ -76,5 +82,6 @@ class _Loss(torch.autograd.Function):
             if torch.is_grad_enabled() or _is_traced(inputs[0], upstreams):
                 grad = operators.backward(upstreams, inputs, coeffs, factor, ctx.call)
             else:
-                grad = passes.backward(upstreams, inputs, coeffs, factor, ctx.call, ctx.in_place)
+                call = ctx.call, ctx.in_place, kernels
+                grad = passes.backward(upstreams, inputs, coeffs, factor, *call)
         return grad, None

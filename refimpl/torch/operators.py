@@ -102,7 +102,7 @@ def call_of(rank: int, ranks: int, *rest: Any) -> LossCall:
 
 def _forward(*arguments: Any) -> list[torch.Tensor]:
     inputs, call = arguments[:4], call_of(*arguments[5:])
-    results, coeffs, factor = passes.forward(inputs, groups.named(arguments[4], call.rank), call)
+    results, coeffs, factor, _ = passes.forward(inputs, groups.named(arguments[4], call.rank), call)
     return [coeffs, coeffs.new_empty(0) if factor is None else factor, *results]
 
 

@@ -37,8 +37,12 @@ class LossCall(NamedTuple):
 
 def forward(
     inputs: Inputs, group: Group, call: LossCall
-) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor | None]:
-    """Return the loss and any more results, each row's coefficients, and the factor of a mean."""
+) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor | None, ShardKernels | None]:
+    """Return the loss and any more results, each row's coefficients, and the factor of a mean.
+
+    Last come the kernels, if they hold nothing but the inputs. They spare :func:`backward` its
+    checks, but keep the inputs alive.
+    """
     with _on_device_of(inputs[0]):
         device = device_of(inputs[0])
         kernels = _kernels(device, inputs, call)
@@ -47,7 +51,7 @@ def forward(
     raise_faults(device)  # Only now, so that no peer is left waiting in the collective.
     factor = None if result._factor is None else as_torch(result._factor)
     results = [as_torch(result.loss), *map(as_torch, kernels.more_results)]
-    return results, as_torch(result._coeffs), factor
+    return results, as_torch(result._coeffs), factor, kernels if _fit(kernels, inputs) else None
 
 
 def backward(
@@ -57,11 +61,13 @@ def backward(
     factor: torch.Tensor | None,
     call: LossCall,
     in_place: bool = False,
+    kernels: ShardKernels | None = None,
 ) -> torch.Tensor:
     """Return the gradient of the logits. It is contiguous, unless it takes their place."""
     with _on_device_of(inputs[0]):
         device = device_of(inputs[0])
-        kernels = _kernels(device, inputs, call)
+        if kernels is None or kernels.device is not device or not _fit(kernels, inputs):
+            kernels = _kernels(device, inputs, call)
         logits = kernels.logits
         first, *more = [_upstream(x, logits) for x in upstreams]
         if in_place:  # A teacher may be a view of the same logits.
@@ -77,6 +83,14 @@ def backward(
         kernels.backward(view("coeffs", coeffs.contiguous(), device), gradient)
     raise_faults(device)
     return as_torch(out).detach() if in_place else as_torch(out)
+
+
+def _fit(kernels: ShardKernels, inputs: Inputs) -> bool:
+    """Tell whether the kernels hold just these two inputs, and where their memory lies now."""
+    ours = kernels.inputs
+    if len(ours) > 2 or kernels.more_results:
+        return False
+    return ours[0].address == inputs[0].data_ptr() and ours[1].address == inputs[1].data_ptr()
 
 
 def _upstream(x: torch.Tensor | None, logits: Tensor) -> Tensor | None:
@@ -103,6 +117,6 @@ def _kernels(device: DeviceContext, inputs: Inputs, call: LossCall) -> ShardKern
 
 def _on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     """A launch makes its GPU the thread's current one, which torch's caller must not notice."""
-    if x.is_cuda and x.get_device() != torch.cuda.current_device():
+    if x.is_cuda and x.get_device() != torch._C._cuda_getDevice():
         return torch.cuda.device(x.get_device())
     return _ALREADY_CURRENT

@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -116,6 +118,31 @@ def test_the_graph_can_be_kept_recomputed_and_offloaded(place):
         moved = mean(x)
     for loss in (kept, moved, checkpoint(mean, x, use_reentrant=False)):
         assert torch.equal(*torch.autograd.grad(loss, x), expected)
+
+
+def test_the_loss_keeps_the_logits_no_longer_than_autograd_does(place):
+    x, y = draw((6, 50), place)
+
+    def step(hooks):
+        with hooks:
+            loss = cross_entropy(logits := 2 * x, y, reduction="mean")
+        return loss, weakref.ref(logits.untyped_storage())
+
+    loss, logits = step(torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t))
+    assert logits() is None
+    loss, logits = step(nullcontext())
+    assert logits() is not None
+    loss.backward()
+    assert logits() is None
+
+
+@pytest.mark.parametrize("moved", [0, 1])
+def test_an_input_may_move_between_the_passes(place, moved):
+    inputs = x, y = draw((6, 50), place)
+    loss, old = cross_entropy(x, y), inputs[moved].data
+    inputs[moved].data = old.clone()  # As in offloading by hand.
+    old.zero_()
+    assert_right(loss, *torch.autograd.grad(loss.sum(), x), x, y)
 
 
 def test_the_loss_can_be_changed_in_place(place):
