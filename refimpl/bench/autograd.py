@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from refimpl.bench import peers
-from refimpl.bench.results import Measurement
+from refimpl.bench.results import OURS, Measurement
 from refimpl.bench.timer import Step, Timer
 from refimpl.bench.workload import Workload
 
@@ -33,7 +33,7 @@ def measure(peer: str, workload: Workload, timer: Timer) -> Measurement:
     try:
         with on_torchs_stream(device):
             loss, grad = (device.wrap(x.detach()) for x in steps[0]())
-            error = workload.check(loss, grad, mean=True)
+            error = workload.check(loss, grad, mean=True, peer=peer != OURS)
             del loss, grad
             restore()
             peak = peak_bytes(device, steps[0])

@@ -50,11 +50,13 @@ class Workload:
         copies = min(math.ceil(_ROTATION_BYTES / case.nbytes), _MOST_COPIES)
         self.logits = [self._repeat(block) for _ in range(copies)]
 
-    def check(self, loss: Any, grad: Tensor | None, mean: bool = False) -> float:
+    def check(
+        self, loss: Any, grad: Tensor | None, mean: bool = False, peer: bool = False
+    ) -> float:
         """Return the relative error of a result, or raise :class:`WrongResultError`.
 
-        This catches a subject that computes something else. It leaves room for the peers that
-        round every step to 16 bits, and is no test of accuracy.
+        This catches a subject that computes something else, and is no test of accuracy. A ``peer``
+        may round every step to the logits' type, even if its loss then has a wider one.
         """
         errors = []
         if loss is not None:
@@ -63,13 +65,14 @@ class Workload:
                 found = loss.entropy.numpy() - loss.log_prob.numpy()
             else:
                 found = getattr(loss, "loss", loss).numpy()
-            errors.append(_compare("loss", found, expected))
+            dtype = self.logits[0].dtype if peer else found.dtype
+            errors.append(_compare("loss", found, expected, dtype))
         if grad is not None:
             rows, period = self.case.rows, self.period
             actual = np.concatenate([grad[:period].numpy(), grad[rows - period :].numpy()])
             expected = self._gradient[np.r_[:period, rows - period : rows] % period]
             expected = expected / rows if mean else expected
-            errors.append(_compare("gradient", actual, expected.astype(actual.dtype)))
+            errors.append(_compare("gradient", actual, expected.astype(actual.dtype), actual.dtype))
         return max(errors)
 
     def _repeat(self, block: Array) -> Tensor:
@@ -82,8 +85,8 @@ class Workload:
         return whole
 
 
-def _compare(what: str, actual: Array, expected: Array) -> float:
-    tolerance = _NARROW_TOLERANCES[what] if actual.itemsize == 2 else _TOLERANCE
+def _compare(what: str, actual: Array, expected: Array, dtype: dtypes.DType) -> float:
+    tolerance = _NARROW_TOLERANCES[what] if dtype.itemsize == 2 else _TOLERANCE
     # By sums of sizes, half of a gradient is its softmax term. By squares, that would vanish.
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     error = float(np.abs(actual - expected).sum() / (np.abs(expected).sum() or 1))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from refimpl import InvalidArgumentError, ops
+from refimpl import InvalidArgumentError, dtypes, ops
 from refimpl.bench import host, operators, peers, suite, targets, timer
 from refimpl.bench.losses import LOSSES
 from refimpl.bench.results import (
@@ -132,6 +132,15 @@ def test_the_check_sees_a_lost_softmax_term_and_a_lost_last_row(device):
     for wrong in (np.where(right < 0, right, 0), right * (np.arange(40) < 39)[:, None]):
         with pytest.raises(WrongResultError, match="its gradient is wrong"):
             workload.check(result.loss, device.array(wrong, "bfloat16"))
+
+
+def test_only_a_peer_may_round_a_float32_loss_to_the_logits_type(device):
+    workload = Workload(device, BenchCase(device.kind, 4, 100, "bfloat16"))
+    loss = ops.cross_entropy(workload.logits[0], *workload.targets).loss.numpy()
+    rounded = device.array(loss.astype(dtypes.bfloat16), "float32")
+    assert workload.check(rounded, None, peer=True) < 4e-3
+    with pytest.raises(WrongResultError, match="its loss is wrong"):
+        workload.check(rounded, None)
 
 
 @pytest.mark.parametrize(
