@@ -1,6 +1,7 @@
 """The loss under ``torch.compile`` and torch's other tracers."""
 
 import functools
+import sys
 
 import numpy as np
 import pytest
@@ -88,7 +89,9 @@ def test_a_forward_mode_derivative_is_refused_and_never_zero(wrap):
             wrap(derivative)(x.detach())
 
 
-def test_a_layer_and_the_drop_in_compile_under_autocast(place):
+def test_a_layer_and_the_drop_in_compile_under_autocast(place, monkeypatch):
+    # Another test may have loaded Megatron, whose group would then be the default.
+    monkeypatch.delitem(sys.modules, "megatron.core.parallel_state", raising=False)
     layer = torch.nn.Linear(50, 50, device=place)
     x, y = draw((2, 3, 50), place)
 

@@ -1,5 +1,6 @@
 """The simulator's counts follow NVIDIA's rules, and on a GPU they equal Nsight Compute's."""
 
+import collections
 import csv
 import shutil
 import subprocess
@@ -56,18 +57,26 @@ def test_a_misspelt_name_is_refused_and_not_counted_as_nothing(names):
         counters_of("coalesced").total(*names)
 
 
+@pytest.fixture(scope="module")
+def profiled():
+    """Each pattern's metrics, from one run of the profiler."""
+    profiler = ["ncu", "--csv", "--clock-control", "none", "--metrics", ",".join(METRICS)]
+    command = [*profiler, sys.executable, "-m", "tests.jit.simulator.traffic"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    names, found = [*GLOBAL, *SHARED], collections.defaultdict(dict)
+    for row in csv.DictReader(line for line in done.stdout.splitlines() if line.startswith('"')):
+        metrics = found[names[int(row["ID"])]]
+        metrics[row["Metric Name"]] = float(row["Metric Value"].replace(",", ""))
+    return found
+
+
 @pytest.mark.gpu
 @pytest.mark.exhaustive
 @pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
 @pytest.mark.parametrize("name", GLOBAL | SHARED)
-def test_the_profiler_counts_the_same(name):
-    profiler = ["ncu", "--csv", "--clock-control", "none", "--metrics", ",".join(METRICS)]
-    command = [*profiler, sys.executable, "-m", "tests.jit.simulator.traffic", name]
-    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    rows = csv.DictReader(line for line in done.stdout.splitlines() if line.startswith('"'))
-    measured = {row["Metric Name"]: float(row["Metric Value"].replace(",", "")) for row in rows}
-    counters = counters_of(name)
+def test_the_profiler_counts_the_same(name, profiled):
+    counters, measured = counters_of(name), profiled[name]
     assert measured == {m: getattr(counters.total(kind), it) for m, (kind, it) in METRICS.items()}
 
 

@@ -1,6 +1,4 @@
-"""Access patterns whose cost NVIDIA's rules give. As a program, it launches one on a GPU."""
-
-import sys
+"""Access patterns whose cost NVIDIA's rules give. As a program, it launches each on a GPU."""
 
 import numpy as np
 from numba import cuda
@@ -84,5 +82,6 @@ def launch_of(name):
 if __name__ == "__main__":
     import refimpl.jit.compiler  # noqa: F401 (it makes numba-cuda work with any NumPy)
 
-    kernel, threads, arguments = launch_of(sys.argv[1])
-    kernel[1, threads](*arguments)
+    for name in GLOBAL | SHARED:
+        kernel, threads, arguments = launch_of(name)
+        kernel[1, threads](*arguments)
