@@ -1,5 +1,6 @@
 """Where a simulated thread is in its kernel's source, and how a message says so."""
 
+import dis
 import linecache
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from refimpl.errors import RefimplError
 
 #: A global of the kernel's functions, and of no function of the simulator.
 KERNEL_CODE = "__simulated__"
+_INLINE_CACHE = dis.opmap["CACHE"]
 
 #: The instruction that a thread is at, then the calls that led there, out to the kernel's own.
 Site: TypeAlias = tuple[tuple[CodeType, int], ...]
@@ -47,7 +49,15 @@ def kernel_frames() -> list[FrameType]:
 
 def here() -> Site:
     """Return the calling thread's site."""
-    return tuple([(frame.f_code, frame.f_lasti) for frame in kernel_frames()])
+    return tuple([(frame.f_code, _instruction(frame)) for frame in kernel_frames()])
+
+
+def _instruction(frame: FrameType) -> int:
+    """Return where a frame's instruction starts. Once it is hot, Python 3.12 points behind that."""
+    at, code = frame.f_lasti, frame.f_code.co_code
+    while code[at] == _INLINE_CACHE:
+        at -= 2
+    return at
 
 
 def line_of(code: CodeType, offset: int) -> Line:
