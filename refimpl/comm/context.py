@@ -29,7 +29,9 @@ from refimpl.errors import (
 #: How many calls on a GPU are remembered before the finished ones are dropped.
 _MAX_PENDING = 256
 #: How long a vendor's error waits for the status log to say which rank caused it.
-_BLAME_SECONDS = 1.0
+_BLAME_SECONDS, _VERDICT_SECONDS = 1.0, 3.0
+# NCCL then takes the peer's sending end for a receiving one, and reports an internal error.
+_BOTH_FIRST = ". If both ranks send first, or both receive first, put the calls in a coalesce block"
 
 
 class CommObserver:
@@ -251,10 +253,14 @@ class CommContext(Primitives):
         """Fail the device after an error in the vendor's library, and return what to raise.
 
         A library that has lost a peer cannot say which rank it was, but the status log soon will.
+        Nor can it say that the ranks' calls do not fit, but ``debug=True`` soon will.
         """
-        deadline = time.monotonic() + _BLAME_SECONDS
-        while remote and self.device.failure is None and time.monotonic() < deadline:
+        patience = _VERDICT_SECONDS if self._observers else _BLAME_SECONDS * remote
+        deadline = time.monotonic() + patience
+        while self.device.failure is None and time.monotonic() < deadline:
             time.sleep(0.01)
+        if not remote and self._entering and self._entering.signature.name in ("send", "recv"):
+            problem += _BOTH_FIRST
         where = f"{self.backend} failed on rank {self.world.rank}, ring {self.members.key}"
         error = (PeerFailedError if remote else RefimplError)(f"{where}: {problem}")
         self.device.fail(error)

@@ -93,6 +93,13 @@ def sends_in_a_cycle(group):
     group.recv(x, (group.rank - 1) % 3)
 
 
+def both_send_first(group):
+    """As a pair's first calls, these make NCCL fail where it would otherwise hang."""
+    if group.rank < 2:
+        group.send(x := _x(group, 1 << 23), 1 - group.rank)
+        group.recv(x, 1 - group.rank)
+
+
 def opposite_groups(group):
     groups = [group.new_group(range(3)) for _ in range(2)]
     for each in groups[:: 1 if group.rank else -1]:
@@ -150,6 +157,7 @@ MISTAKES = {
     lone_recv: r"ranks 0, .*wait for each other.*barrier\(\).*rank 2 +recv, while connecting",
     skipped: r"rank 1 skipped it:(?=.*rank 1 +has finished).*all_reduce.*sequence number 3",
     sends_in_a_cycle: r"ranks 0, 1, 2 wait for each other.*rank 2 +send\(.* to rank 0\).*coalesce",
+    both_send_first: r"ranks 0, 1 wait for each other.*rank 1 +send\(.* to rank 0\).*coalesce",
     opposite_groups: r"ranks 0, [12].*(different|opposite) orders",
     opposite_groups_without_waits: r"ranks 0, [12] make their calls in different orders",
     cycle_of_groups: r"ranks 0, 1, 2 wait for each other.*ring 0\[0,1\].*0\[1,2\].*0\[0,2\]",

@@ -45,6 +45,17 @@ def test_a_mistake_is_named(program, backend):
     assert re.search(r"mistakes\.py:\d+", str(caught.value))
 
 
+def test_a_librarys_own_error_does_not_hide_the_mistake(monkeypatch):
+    def fail(self, *_):
+        raise self.vendor_error("internal error", remote=False)
+
+    monkeypatch.setattr(LocalCommContext, "send", fail)
+    with pytest.raises(CommMismatchError, match="ranks 0, 1 wait for each other"):
+        spawn(mistakes.both_send_first, 2)
+    with pytest.raises(refimpl.RefimplError, match=r"internal error\. If both ranks send first"):
+        refimpl.spawn(mistakes.both_send_first, 2, backend="local", debug=False)
+
+
 def test_the_table_has_every_rank_and_no_rank_gets_a_result(monkeypatch):
     monkeypatch.setattr("refimpl.debug.collectives.matching._STRAGGLER_SECONDS", 60)
     line, results, together = mistakes.count.__code__.co_firstlineno + 2, [], threading.Barrier(3)
