@@ -9,6 +9,7 @@ Otherwise the backward pass is ``refimpl::head_grad``, which computes the logits
 import contextlib
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,11 @@ _PURPOSE = "the fused head; all ranks must pass the same hidden states, and free
 #: What ``refimpl::head`` returns: the coefficients and a mean's factor; the unrounded gradients of
 #: ``hidden``, ``weight`` and ``bias``; and the loss with any more results.
 _SAVED, _EARLY, _RESULTS = slice(2), slice(2, 5), slice(5, None)
+_NARROW_SUMS = {
+    torch.bfloat16: "allow_bf16_reduced_precision_reduction",
+    torch.float16: "allow_fp16_reduced_precision_reduction",
+}
+_SETTINGS_LOCK = threading.Lock()
 
 
 class HeadCall(NamedTuple):
@@ -102,12 +108,27 @@ def _gemm(out: Tensor, a: Tensor, b: Tensor, add: bool) -> Callable[[], object]:
     def work() -> None:
         total, left, right = map(_matrix, (out, a, b))
         wider: Any = {} if out.dtype == a.dtype else {"out_dtype": total.dtype}
-        if add:
-            torch.addmm(total, left, right, **wider, out=total)
-        else:
-            torch.mm(left, right, **wider, out=total)
+        with _wide_sums(total):
+            if add:
+                torch.addmm(total, left, right, **wider, out=total)
+            else:
+                torch.mm(left, right, **wider, out=total)
 
     return work
+
+
+@contextlib.contextmanager
+def _wide_sums(total: torch.Tensor) -> Iterator[None]:
+    """By default torch lets cuBLAS split a product's sums, and add the parts in 16 bits."""
+    flag, settings = _NARROW_SUMS.get(total.dtype), torch.backends.cuda.matmul
+    if flag is None or not total.is_cuda:
+        yield
+        return
+    with _SETTINGS_LOCK, contextlib.ExitStack() as stack:
+        if getattr(settings, flag):
+            setattr(settings, flag, False)
+            stack.callback(setattr, settings, flag, True)
+        yield
 
 
 def _matrix(x: Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import refimpl
 from refimpl import InvalidArgumentError
 from refimpl.torch import head, head_operators
+from refimpl.torch.devices import device_of, view
 from tests.torch.helpers import compiled
 
 
@@ -131,6 +132,20 @@ def test_autocast_multiplies_in_its_type_and_keeps_float32_gradients(place, prod
     for actual, expected in zip(found, step(unfused(*layer, labels, "mean"), layer), strict=True):
         assert actual.dtype == torch.float32
         assert relative_error(actual, expected) < 2**-6
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_single_product_is_rounded_once_whatever_torchs_settings(place, dtype):
+    """cuBLAS splits the sums of such products, and torch lets it add the parts in 16 bits."""
+    generator, settings = torch.Generator().manual_seed(0), torch.backends.cuda.matmul
+    for rows, classes in [(64, 1025), (512, 129), (8192, 9)]:
+        grad = torch.randint(-16, 17, (rows, classes + 7), generator=generator).to(place, dtype)
+        hidden = torch.randint(-16, 17, (rows, 16), generator=generator).to(place, dtype)
+        left, out = grad[:, :classes].T, hidden.new_empty(classes, 16)
+        head_operators._gemm(*(view("x", x, device_of(x)) for x in (out, left, hidden)), False)()
+        assert torch.equal(out, (left.double() @ hidden.double()).to(dtype))
+    assert settings.allow_bf16_reduced_precision_reduction
+    assert settings.allow_fp16_reduced_precision_reduction
 
 
 def test_a_float16_loss_scale_after_the_forward_pass_loses_nothing(place):

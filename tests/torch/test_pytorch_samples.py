@@ -41,6 +41,7 @@ def test_cross_entropy_with_hard_and_soft_labels(place):
     assert sum(target.is_floating_point() for _, target, _ in samples) > 40
 
 
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="it came with PyTorch 2.13")
 def test_linear_cross_entropy(place):
     from torch.testing._internal import common_methods_invocations as functions
 
