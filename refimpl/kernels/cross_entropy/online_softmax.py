@@ -344,7 +344,9 @@ def grad_at(v: acc_t, u: acc_t, col: int, coeffs: GradCoeffs, params: LossParams
         grad -= coeffs.per_other * u * class_weight(col, params)
     if ENTROPY or KL:
         x = log_ratio(v, u, coeffs.row_max, coeffs.other_max, params) - coeffs.shift
-    if ENTROPY or REVERSE:
+    if ENTROPY:
+        grad += coeffs.per_log * (e * x)  # This x is finite, so a masked column gets 0.
+    elif REVERSE:
         grad += weigh(e, coeffs.per_log * x)
     elif KL:  # The student's probability less the teacher's, where x is the log of their ratio.
         student = coeffs.per_other * exp_below(u, coeffs.other_max, params)

@@ -30,6 +30,7 @@ from refimpl.kernels.cross_entropy.online_softmax import (
     check_label,
     column_terms,
     constant_row,
+    empty_stats,
     grad_of,
     load_coeffs,
     save_row,
@@ -87,11 +88,14 @@ def merge_soft_labels_kernel(
 ) -> None:
     """Merge a row's statistics over the ranks, check its soft label, and find its loss."""
     stats, _, classes = merge_ranks(gathered, row, params, out.fault)
-    is_sound = classes >= 0
-    for at in range(row * given.k, (row + 1) * given.k):
-        if is_sound and given.ids[at] != given.ignore_index:
-            check_label(row, given.ids[at], classes, params, out.fault)
-            is_sound = 0 <= given.ids[at] < classes
+    is_sound, lowest, highest = classes >= 0, 0, -1
+    for at in range(row * given.k, (row + 1) * given.k):  # With no branch, its loads can overlap.
+        counts = given.ids[at] != given.ignore_index
+        lowest = min(lowest, given.ids[at] if counts else 0)
+        highest = max(highest, given.ids[at] if counts else -1)
+    if is_sound and (lowest < 0 or highest >= classes):
+        check_label(row, lowest if lowest < 0 else highest, classes, params, out.fault)
+        is_sound = False
     if is_sound and not abs(stats.target_mass) < acc_t(math.inf):
         report_fault(out.fault, BAD_WEIGHT, params.first_row + row, 0, 0, 0)
         is_sound = False
@@ -144,23 +148,33 @@ def hash_ids_kernel(
     """Give a row a label that stands for its ids, by which it is ignored, or ranks compare it."""
     digest, counts = 0, False
     for at in range(row * given.k, (row + 1) * given.k):
-        if given.ids[at] != given.ignore_index:
-            bits = float_as_int(given.weights[at])
-            for word in (given.ids[at] & 0xFFFFFFFF, bits & 0xFFFFFFFF, bits >> 32 & 0xFFFFFFFF):
-                digest = (digest * 1_000_003 + word) % 2_147_483_629  # A prime that int32 holds.
-            counts = True
+        label, bits = given.ids[at], float_as_int(given.weights[at])
+        mixed = (label & 0xFFFFFFFF) * 268_435_399 + (bits >> 32 & 0xFFFFFFFF) * 134_217_689
+        mixed += digest * 1_000_003 + (bits & 0xFFFFFFFF)
+        if label != given.ignore_index:
+            digest, counts = mixed % 2_147_483_629, True  # A prime that int32 holds.
     labels[row] = IGNORED_ROW - 1 - digest if counts else IGNORED_ROW
 
 
 @row_kernel
 def gather_ids_kernel(
-    row: int, first: int, step: int, shard: LogitsShard, given: WeightedIds, at_ids: Pointer[acc_t]
+    row: int,
+    first: int,
+    step: int,
+    shard: LogitsShard,
+    params: LossParams,
+    given: WeightedIds,
+    mine: Gathered,
+    terms: Pointer[acc_t],
 ) -> None:
-    """Load the logit at each id. Each load misses the cache, so each has a thread of its own."""
+    """Find each id's ``terms[rows, k, 2]``. Its logit is far from the next, so it has a thread."""
+    row_max = read_message(mine, 0, row)[0].row_max
     for at in range(row * given.k + first, (row + 1) * given.k, step):
-        col = column_of(given, at, shard)
+        col, found = column_of(given, at, shard), empty_stats()
         if col >= 0:
-            at_ids[at] = row_pointer(shard.logits, row)[col * shard.logits.col_stride]
+            v = value_of(row_pointer(shard.logits, row)[col * shard.logits.col_stride], params)
+            found = column_terms(row_max, v, v, given.weights[at], given.ids[at], params)
+        terms[2 * at], terms[2 * at + 1] = found.target_sum, found.target_mass
 
 
 @row_kernel
@@ -171,17 +185,14 @@ def sum_ids_kernel(
     shard: LogitsShard,
     params: LossParams,
     given: WeightedIds,
-    at_ids: Pointer[acc_t],
     mine: Gathered,
+    terms: Pointer[acc_t],
 ) -> None:
-    """Add the terms of the ids that this shard has to its message."""
+    """Add the terms of a row's ids to this rank's message."""
     stats = read_message(mine, 0, row)[0]
     target_sum, target_mass = acc_t(0), acc_t(0)
     for at in range(row * given.k, (row + 1) * given.k):
-        if column_of(given, at, shard) >= 0:
-            v = value_of(at_ids[at], params)
-            terms = column_terms(stats.row_max, v, v, given.weights[at], given.ids[at], params)
-            target_sum, target_mass = target_sum + terms.target_sum, target_mass + terms.target_mass
+        target_sum, target_mass = target_sum + terms[2 * at], target_mass + terms[2 * at + 1]
     stats = replace(replace(stats, TARGET_SUM, target_sum), TARGET_MASS, target_mass)
     label = load_label(shard.labels, row)
     write_message(mine.messages, shard.rows, row, stats, acc_t(0), label, params)
@@ -275,13 +286,13 @@ class WeightedIdKernels(ShardKernels):
         shard = self._shard
         self._shard = shard._replace(labels=broadcast_rows(None))  # So ignored rows are read too.
         message, self._shard = super().local_stats(), shard
-        given, variant, shape = self._given, self._ids_variant, self._ids_shape
-        at_ids = self.device.empty(shape, self.acc_t)
-        loading = shard, given, pointer(at_ids)
-        for_each_row(gather_ids_kernel, variant, shape, loading, self.inputs, (at_ids,))
-        summing = shard, self._params, given, pointer(at_ids), self._gathered(message)
-        reads = at_ids, *self.inputs[1:]
-        for_each_row(sum_ids_kernel, variant, (self.rows, 1), summing, reads, (message,))
+        variant, shape = self._ids_variant, self._ids_shape
+        terms = self.device.empty((*shape, 2), self.acc_t)
+        arguments = shard, self._params, self._given, self._gathered(message), pointer(terms)
+        reads = message, *self.inputs
+        for_each_row(gather_ids_kernel, variant, shape, arguments, reads, (terms,))
+        reads = terms, *self.inputs[1:]
+        for_each_row(sum_ids_kernel, variant, (self.rows, 1), arguments, reads, (message,))
         return message
 
     def merge_ranks(self, messages: Tensor, loss: Tensor, coeffs: Tensor) -> None:
