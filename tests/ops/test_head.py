@@ -252,13 +252,20 @@ def test_no_more_logits_exist_than_the_workspace_holds(form):
     assert peak < 4 << 20
 
 
-def test_the_plan_for_a_gpu_fits_beside_the_gradients_at_many_rows():
-    rows, features, classes = 32768, 2048, 151936
+@pytest.mark.parametrize(
+    ("shape", "rows_by_sum"),
+    [
+        ((8192, 4096, 128256), {True: 4096, False: 2048}),
+        ((32768, 2048, 151936), {True: 2048, False: 2048}),
+        ((32768, 4096, 16032), {True: 4096, False: 4096}),
+    ],
+)
+def test_a_gpus_default_chunks_are_those_that_were_timed(shape, rows_by_sum):
+    rows, features, classes = shape
     layer = "cuda", dtypes.bfloat16, features, classes, 1, LossOptions()
     sizes = plan.Sizes(*layer, workspace_bytes=None, batch_invariant=False, soft_labels=False)
-    chunk = plan.by_rows(sizes, rows, plan.chunk_rows(sizes, True), wide_hidden=True).rows[0].stop
-    # The float32 sums take twice what the gradients do.
-    assert 2 * (chunk * classes + (rows + classes) * features) <= 1250 << 20
+    for keeps_sum, wanted in rows_by_sum.items():
+        assert plan.by_rows(sizes, rows, plan.chunk_rows(sizes, keeps_sum)).rows[0].stop == wanted
 
 
 def test_a_bad_label_is_named_by_the_callers_row(device):

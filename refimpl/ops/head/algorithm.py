@@ -67,8 +67,7 @@ def forward_backward(
         return loss, saved, backward(head, saved, (upstream,), wanted)
     keeps_weight_sum |= wanted.weight_grad is None and wanted.weight not in (None, head.acc_t)
     if most_rows := planning.chunk_rows(head.sizes, keeps_weight_sum):
-        wide_hidden = wanted.hidden not in (None, head.dtype)
-        plan = planning.by_rows(head.sizes, head.rows, most_rows, wide_hidden)
+        plan = planning.by_rows(head.sizes, head.rows, most_rows)
     else:
         plan = planning.by_columns(head.sizes, head.rows)
     row_loss, saved = _begin(head)

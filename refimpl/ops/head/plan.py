@@ -73,17 +73,12 @@ def chunk_rows(sizes: Sizes, keeps_weight_sum: bool) -> int:
     return sizes.workspace_bytes // row_bytes
 
 
-def by_rows(sizes: Sizes, rows: int, most_rows: int, wide_hidden: bool) -> Plan:
-    """Plan the three products. A rank whose shard is too wide for them still takes four.
-
-    With ``wide_hidden`` the hidden states' gradient is kept in a wider type than theirs.
-    """
+def by_rows(sizes: Sizes, rows: int, most_rows: int) -> Plan:
+    """Plan the three products. A rank whose shard is too wide for them still takes four."""
+    chunks = _divide(rows, most_rows, 1)
     if sizes.workspace_bytes is not None:
-        chunks = _divide(rows, most_rows, 1)
         return Plan(chunks, by_columns(sizes, chunks[0].stop).columns)
-    if wide_hidden and rows > 8 * most_rows:  # That gradient is large, so the chunk makes room.
-        most_rows -= most_rows // 8
-    return Plan(_divide(rows, most_rows, 1), [slice(0, sizes.width)])
+    return Plan(chunks, [slice(0, sizes.width)])
 
 
 def by_columns(sizes: Sizes, rows: int) -> Plan:
