@@ -14,6 +14,7 @@ from refimpl.bench.results import (
     EACH_TOKEN,
     HEAD,
     INTO_FLOAT32,
+    ONE_CALL,
     OURS,
     PRODUCTS,
     TOKEN_WEIGHTS,
@@ -81,6 +82,7 @@ def subjects(case: BenchCase, chosen: Sequence[str]) -> Iterator[tuple[str, Step
     yield OURS, _through_autograd(_ours)
     yield TOKEN_WEIGHTS, _through_autograd(_ours_with_token_weights)
     yield EACH_TOKEN, _through_autograd(_ours_for_each_token)
+    yield ONE_CALL, functools.partial(refimpl.torch.linear_cross_entropy_and_grad, reduction="mean")
     yield INTO_FLOAT32, _in_one_call(case, True, None)
     for share in (4, 16, 64):
         # No workspace may be smaller than 8 columns of the logits.

@@ -50,17 +50,18 @@ def of_layers(case: BenchCase, timer: Timer) -> list[Measurement]:
         y = layer(x.requires_grad_())
         return y.detach(), *torch.autograd.grad(y, (x, *layer.parameters()), upstream)
 
-    found = []
+    steps = {name: functools.partial(step, layer) for name, layer in layers.items()}
     with autograd.on_torchs_stream(device):
         expected = step(linear)
-        for name, layer in layers.items():
-            if not all(map(torch.equal, step(layer), expected)):
+        for name, timed in steps.items():
+            if not all(map(torch.equal, timed(), expected)):
                 raise WrongResultError(f"{name} on one rank differs from {LINEAR}")
-            timed = functools.partial(step, layer)
-            peak = autograd.peak_bytes(device, timed)
-            on_device, wall, gaps = timer.times([timed])
-            found.append(Measurement(case, name, on_device, wall, peak, 0.0, gaps))
-    return found
+        peaks = {name: autograd.peak_bytes(device, timed) for name, timed in steps.items()}
+        times = timer.times_in_turn(steps)
+    return [
+        Measurement(case, name, on_device, wall, peaks[name], 0.0, gaps)
+        for name, (on_device, wall, gaps) in times.items()
+    ]
 
 
 def host_name(mapping: str, ranks: int, library: str = "refimpl.torch") -> str:

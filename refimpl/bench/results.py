@@ -52,7 +52,7 @@ LINEAR = "nn.Linear"
 #: The head's yardstick, and those of its settings that have a target. A setting follows a comma.
 PRODUCTS = "three bare products"
 TOKEN_WEIGHTS, EACH_TOKEN = f"{OURS}, token weights", f"{OURS}, each token with entropy"
-INTO_FLOAT32 = f"{OURS}, into a float32 weight_grad"
+ONE_CALL, INTO_FLOAT32 = f"{OURS}, in one call", f"{OURS}, into a float32 weight_grad"
 PARALLEL_PEERS = ("liger-parallel", "megatron", "megatron-fused")
 COMPILED_PEERS = ("compile", "megatron-fused")
 #: How the subjects of `refimpl.bench.ladder` start.

@@ -16,6 +16,7 @@ from refimpl.bench.results import (
     LAYERS,
     LINEAR,
     LOSS,
+    ONE_CALL,
     OUR_STEP,
     OURS,
     PARALLEL_PEERS,
@@ -162,8 +163,8 @@ def _against_products(case: BenchCase, found: Found) -> Iterator[TargetCheck]:
     limits = HEAD_LIMITS.get((case.rows, case.hidden, case.width))
     if limits is None or (case.device, case.dtype) != ("cuda", "bfloat16") or PRODUCTS not in found:
         return
-    settings = OURS, TOKEN_WEIGHTS, INTO_FLOAT32, EACH_TOKEN
-    for name, (time, memory) in zip(settings, (limits[0], *limits), strict=True):
+    settings = OURS, TOKEN_WEIGHTS, ONE_CALL, INTO_FLOAT32, EACH_TOKEN
+    for name, (time, memory) in zip(settings, (limits[0], limits[0], *limits), strict=True):
         if name in found:
             ratio = found[name].wall_seconds / found[PRODUCTS].wall_seconds
             yield TargetCheck(f"{name}: time in bare products", str(case), ratio, time)

@@ -14,7 +14,7 @@ Step = Callable[[], object]
 _FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 7, 50, 0.05
 # A copy of the lead-in must keep the GPU far longer than it keeps the host.
 _LEAD_IN_BYTES, _LONGEST_LEAD_IN = 1 << 29, 0.08
-_HOST_BATCH = 25
+_HOST_BATCH, _TURNS = 25, 15
 
 
 class Times(NamedTuple):
@@ -67,6 +67,15 @@ class Timer:
             return seconds
 
         return Times(_median(on_device), wall_seconds, statistics.median_high(caught_up))
+
+    def times_in_turn(self, steps: Mapping[str, Step]) -> dict[str, Times]:
+        """Time steps that differ by less than a GPU's clock drifts under matrix products."""
+        turns = _TURNS if self.device.kind == "cuda" else 1
+        rounds = [[self.times([step]) for step in steps.values()] for _ in range(turns)]
+        return {
+            name: Times(*map(statistics.median_high, zip(*found, strict=True)))
+            for name, found in zip(steps, zip(*rounds, strict=True), strict=True)
+        }
 
     def _copy(self) -> None:
         self.device.copy(self._scratch[0], self._scratch[1])
