@@ -84,12 +84,13 @@ def subjects(case: BenchCase, chosen: Sequence[str]) -> Iterator[tuple[str, Step
     yield EACH_TOKEN, _through_autograd(_ours_for_each_token)
     yield ONE_CALL, functools.partial(refimpl.torch.linear_cross_entropy_and_grad, reduction="mean")
     yield INTO_FLOAT32, _in_one_call(case, True, None)
-    for share in (4, 16, 64):
+    for share in (4, 8, 16, 32, 64):
         # No workspace may be smaller than 8 columns of the logits.
         workspace = max(case.nbytes // share, 8 * case.nbytes // min(case.rows, case.width))
         size = f"workspace of 1/{share} of the logits"
-        loss = functools.partial(_ours, workspace_bytes=workspace)
-        yield f"{OURS}, {size}", _through_autograd(loss)
+        if share in (4, 16, 64):  # These take four products, whose time changes little with it.
+            loss = functools.partial(_ours, workspace_bytes=workspace)
+            yield f"{OURS}, {size}", _through_autograd(loss)
         yield (
             f"{OURS}, into a weight_grad of its type, {size}",
             _in_one_call(case, False, workspace),
