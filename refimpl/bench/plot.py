@@ -7,6 +7,7 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from refimpl.bench.results import (
     COPY,
@@ -18,6 +19,7 @@ from refimpl.bench.results import (
     RUNG,
     Measurement,
     Results,
+    is_peer,
     title,
 )
 from refimpl.bench.targets import PASSES
@@ -30,8 +32,12 @@ def draw(results: Results, path: Path) -> None:
     """Save the race through autograd or, if there was none, the operators beside the copy."""
     cases = results.by_case()
     raced = {case: found for case, found in cases.items() if OURS in found}
+    raced = {case: found for case, found in raced.items() if any(map(is_peer, found))} or raced
     rungs = dict.fromkeys(m.subject for m in results.measurements if m.subject.startswith(RUNG))
     panels, subjects = (raced, (OURS, *PEERS)) if raced else (cases, (COPY, *rungs, *PASSES))
+    heads = (name for found in panels.values() for name in found if name != PRODUCTS)
+    libraries = dict.fromkeys(map(_library, heads))
+    markers = dict(zip(libraries, itertools.cycle("osD^vP*X"), strict=False))
     height = 3.2 if any(PRODUCTS in found for found in panels.values()) else 2.0
     across = 1 if len(panels) < 2 else 2
     down = max(1, math.ceil(len(panels) / across))
@@ -42,11 +48,14 @@ def draw(results: Results, path: Path) -> None:
             axes = figure.add_subplot(down, across, at)
             axes.set_title(printable(str(case)), loc="left", fontweight="bold", fontsize=9)
             if PRODUCTS in found:
-                _frontier(axes, found)
+                _frontier(axes, found, markers)
             elif case.op == LAYERS:
                 _bars(axes, [*found.values()])
             else:
                 _bars(axes, [found[name] for name in subjects if name in found])
+        marks = [axes.get_legend_handles_labels() for axes in figure.axes]
+        if legend := {name: mark for each in marks for mark, name in zip(*each, strict=True)}:
+            figure.legend(legend.values(), legend, loc="outside right center", frameon=False)
         what = "Forward and backward through autograd" if raced else "The operators"
         where = printable(results.machine.get("GPU") or results.machine.get("CPU", ""))
         figure.suptitle(f"{what}: wall time in ms, on one rank\n{where}")
@@ -70,23 +79,30 @@ def _bars(axes: Axes, measurements: list[Measurement]) -> None:
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
-def _frontier(axes: Axes, found: dict[str, Measurement]) -> None:
+def _frontier(axes: Axes, found: dict[str, Measurement], markers: dict[str, str]) -> None:
     """Plot time against memory, with a series for the settings of each library."""
     series: dict[str, list[Measurement]] = {}
     for name, it in found.items():
         if name != PRODUCTS:
-            series.setdefault(title(name).partition(",")[0], []).append(it)
-    for (name, settings), marker in zip(series.items(), itertools.cycle("osD^vP*X"), strict=False):
+            series.setdefault(_library(name), []).append(it)
+    for name, settings in series.items():
         memory = [max(it.peak_bytes / 2**20, 1) for it in settings]
         times = [1e3 * it.wall_seconds for it in settings]
-        style = {"marker": marker, "label": printable(name, 60), "alpha": 0.8}
-        axes.scatter(memory, times, color=_BLUE if name == OURS else _DARK, **style)  # type: ignore[arg-type]
+        # Hollow marks leave ours visible where the two tie.
+        edge, face, size = (_BLUE, _BLUE, 4) if name == OURS else (_DARK, "none", 8)
+        label = printable(name, 60)
+        axes.plot(memory, times, markers[name], color=edge, mfc=face, markersize=size, label=label)
     axes.axhline(1e3 * found[PRODUCTS].wall_seconds, color=_LIGHT, label=PRODUCTS, zorder=0)
-    axes.set(xscale="log", xlabel="MiB beyond the gradients", ylabel="ms", ylim=(0, None))
+    axes.set(xscale="log", yscale="log", xlabel="MiB beyond the gradients", ylabel="ms")
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+    axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+
+
+def _library(subject: str) -> str:
+    return title(subject).partition(",")[0]
 
 
 def _colour(subject: str) -> str:
