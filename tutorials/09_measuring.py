@@ -150,22 +150,64 @@ print(f"a thread for each of {case.rows} rows fills {case.rows / 32 / places:.0%
 # Ask the profiler
 # ----------------
 # NVIDIA's profiler, *Nsight Compute*, reads the GPU's own counters for each kernel that a program
-# launches. It needs a GPU, so this page shows no run of it. With one, start from lesson 7:
+# launches. This asks for five of them, at the first launch of each rung:
 #
 # .. code-block:: bash
 #
-#    ncu --section SpeedOfLight --section Occupancy python 07_memory_access.py
-#    ncu --metrics l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum python 07_memory_access.py
+#    ncu --clock-control none --kernel-id :::1 --launch-count 5 --kill yes --metrics \
+#    gpu__time_duration.sum,\
+#    dram__throughput.avg.pct_of_peak_sustained_elapsed,\
+#    sm__throughput.avg.pct_of_peak_sustained_elapsed,\
+#    sm__warps_active.avg.pct_of_peak_sustained_active,\
+#    l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum \
+#    refimpl bench --ladder
 #
-# The first gives each kernel's share of the two limits, and its occupancy. The second asks for one
-# counter: the sectors of global loads, which the simulator counted for you in that lesson.
-# :doc:`The simulator's page </layers/jit>` names the counters for the rest. Read a profile in this
-# order:
+# On an H200, with the long rows, it prints this for the first:
 #
-# 1. Is memory or compute near 100%? Then it is on the roof. Move fewer bytes, or stop.
-# 2. Are there more sectors than the bytes fill? Coalesce.
-# 3. Is the occupancy low? Launch more threads, or keep more loads in flight in each.
-# 4. Only then look at bank conflicts and barriers.
+# .. code-block:: text
+#
+#    refimpl_thread_per_row (32, 1, 1)x(256, 1, 1), Context 1, Stream 13, Device 0, CC 9.0
+#      -------------------------------------------------- ----------- ------------
+#      Metric Name                                        Metric Unit Metric Value
+#      -------------------------------------------------- ----------- ------------
+#      dram__throughput.avg.pct_of_peak_sustained_elapsed           %         2.61
+#      gpu__time_duration.sum                                      ms         8.56
+#      l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum          sector  536,881,152
+#      sm__throughput.avg.pct_of_peak_sustained_elapsed             %         3.36
+#      sm__warps_active.avg.pct_of_peak_sustained_active            %        12.49
+#      -------------------------------------------------- ----------- ------------
+#
+# ``dram__throughput`` is the share of HBM's bandwidth in use, and ``sm__throughput`` that of the
+# SMs' busiest unit. ``sm__warps_active`` is the occupancy, but only of the SMs that have work: 32
+# of the 132 here, so it is four times our 3%. The sectors are those of global loads, which the
+# simulator counted for you in lesson 7. :doc:`Its page </layers/jit>` names more counters.
+#
+# ======================  ============  ======  =======  =========  ===========
+# Rung                    Microseconds  Memory  Compute  Occupancy  Sectors
+# ======================  ============  ======  =======  =========  ===========
+# ``thread_per_row``      8560          3%      3%       12%        536,881,152
+# ``block_reduction``     439           28%     84%      60%        33,570,816
+# ``online_single_pass``  286           39%     76%      94%        16,793,600
+# ``warp_shuffles``       275           41%     79%      93%        16,793,600
+# ``wide_loads``          149           75%     62%      69%        16,793,600
+# ======================  ============  ======  =======  =========  ===========
+#
+# .. admonition:: Predict
+#    :class: hint
+#
+#    The logits fill 16,777,216 sectors. Why does the first rung load 32 times as many, and the
+#    second twice as many?
+#
+# Read a profile in this order:
+#
+# 1. Are there more sectors than the bytes fill? The first rung gets one 2-byte logit from each
+#    32-byte sector, and like the second it reads every row twice. Coalesce, and read once.
+# 2. Are memory and compute both low? Then the kernel waits, as the first does. Launch more threads,
+#    or keep more loads in flight in each.
+# 3. Is compute high? The middle three pay for an address, a load and a loop's step at every logit,
+#    which our roofline did not count. Do more for each instruction, as wide loads do.
+# 4. Is memory high? Then it is near the roof. Move fewer bytes, or stop.
+# 5. Only then look at bank conflicts and barriers.
 #
 # Exercise
 # --------
