@@ -16,7 +16,7 @@ import pytest
 from markdown_it import MarkdownIt
 from typer.main import get_command
 
-from refimpl.bench import results
+from refimpl.bench import results, targets
 from refimpl.cli import build_app
 from tests.tiers import later
 
@@ -114,15 +114,43 @@ def test_the_readme_links_to_files_that_exist():
     assert [t for t in targets if "://" not in t and not (ROOT / t).exists()] == []
 
 
-def test_the_performance_page_quotes_the_stored_results():
-    page = (ROOT / "docs/performance.md").read_text()
-    run = results.load(ROOT / "docs/measurements/gpu.json")
-    for found in run.by_case().values():
-        losses = [found.pop(name) for name in (results.OURS, *results.PEERS) if name in found]
-        copy, *passes = (each.device_seconds for each in found.values())
-        assert " | ".join(f"{x:.3f}" for x in (1e3 * copy, *(p / copy for p in passes))) in page
-        for it in losses:
+def stored(name):
+    return results.load(ROOT / f"docs/measurements/{name}.json")
+
+
+PERFORMANCE = (ROOT / "docs/performance.md").read_text()
+
+
+@pytest.mark.parametrize("name", ["gpu", "gpu-host", "gpu-losses"])
+def test_the_performance_page_quotes_the_stored_losses(name):
+    for case, found in stored(name).by_case().items():
+        if name == "gpu" and (case.rows, case.width) in targets.EXTREME_SHAPES:
+            continue  # The page has them from gpu-host.
+        copy = found[results.COPY].device_seconds
+        passes = (found[each].device_seconds / copy for each in targets.PASSES if each in found)
+        assert " | ".join(f"{x:.3f}" for x in (1e3 * copy, *passes)) in PERFORMANCE
+        for it in (found[each] for each in (results.OURS, *results.PEERS) if each in found):
             wall, device = 1e3 * it.wall_seconds, 1e3 * it.device_seconds
-            assert any(f"{wall:.2f} ({device:.{digits}f}" in page for digits in (2, 3))
-    for seconds in run.host_seconds.values():
-        assert f"| {1e6 * seconds:.0f} |" in page
+            assert any(f"{wall:.2f} ({device:.{digits}f}" in PERFORMANCE for digits in (2, 3))
+
+
+def test_the_performance_page_quotes_the_stored_host_times():
+    for seconds in stored("gpu-host").host_seconds.values():
+        assert f"| {1e6 * seconds:.0f} |" in PERFORMANCE
+    mappings = [f"{1e6 * seconds:.0f}" for seconds in stored("gpu-layers").host_seconds.values()]
+    for ours, theirs in zip(mappings[::2], mappings[1::2], strict=True):
+        assert f"| {ours}, {theirs} |" in PERFORMANCE
+
+
+def test_the_performance_page_quotes_the_stored_heads():
+    runs = stored("gpu-head").by_case() | stored("gpu-head-model").by_case()
+    shapes = [found for found in runs.values() if "eager" in found]
+
+    def cell(found, name):
+        ratio = found[name].wall_seconds / found[results.PRODUCTS].wall_seconds
+        return f"{ratio:.2f}, {found[name].peak_bytes / 2**20:.0f}"
+
+    rows = {name: " | ".join(cell(found, name) for found in shapes) for name in shapes[0]}
+    quoted = re.findall(r"\| ((?:[\d.]+, \d+ \| ){3}[\d.]+, \d+) \|", PERFORMANCE)
+    assert set(quoted) <= set(rows.values())
+    assert all(row in quoted for name, row in rows.items() if results.is_peer(name))
