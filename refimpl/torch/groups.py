@@ -45,6 +45,11 @@ def place_in(group: Group) -> tuple[int, int]:
     )
 
 
+def size_of(group: Group) -> int:
+    """Return the group's size. For torch's groups that costs half of :func:`place_in`."""
+    return group.size() if isinstance(group, dist.ProcessGroup) else place_in(group)[1]
+
+
 class TorchRing(ProcessGroup):
     """What the functions of ``ops`` take for a group, when their tensors are torch's.
 
