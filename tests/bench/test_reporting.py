@@ -181,7 +181,8 @@ def test_a_head_races_each_peer_with_our_best_setting_that_is_as_small_and_accur
 def test_a_library_keeps_its_mark_in_a_panel_that_lacks_another(monkeypatch):
     figures, other = [], BenchCase("cuda", 8, 8, "bfloat16", op=results.HEAD, hidden=8)
     monkeypatch.setattr(plot.Figure, "savefig", lambda self, *_, **__: figures.append(self))
-    both = [(targets.GPU_HEAD, name, 1) for name in (results.PRODUCTS, OURS, "liger", "fla")]
-    plot.draw(run_of(*both, *((other, name, 1) for name in (results.PRODUCTS, OURS, "fla"))), None)
+    timings = [(results.PRODUCTS, 1), (OURS, 2), ("liger", 3), ("fla", 4)]
+    fewer = [(other, *it) for it in timings if it[0] != "liger"]
+    plot.draw(run_of(*((targets.GPU_HEAD, *it) for it in timings), *fewer), None)
     first, second = ({it.get_label(): it.get_marker() for it in x.lines} for x in figures[0].axes)
     assert first["FLA"] == second["FLA"] != first["Liger"]
