@@ -45,8 +45,8 @@ def place_in(group: Group) -> tuple[int, int]:
     )
 
 
-def size_of(group: Group) -> int:
-    """Return the group's size. For torch's groups that costs half of :func:`place_in`."""
+def world_size(group: Group) -> int:
+    """Return the number of ranks in ``group``, without :func:`place_in`'s call for the rank."""
     return group.size() if isinstance(group, dist.ProcessGroup) else place_in(group)[1]
 
 

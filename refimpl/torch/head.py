@@ -179,7 +179,7 @@ def _call(
         _constant("class_weight", given.class_weight, hidden),
         _detached(_local("label_weight", given.label_weight, hidden)),
     )
-    if split and groups.size_of(group) > 1 and _needs_grad(hidden):
+    if split and groups.world_size(group) > 1 and _needs_grad(hidden):
         replicas.check_block(hidden, group, nearest=16)
     needs = [_needs_grad(x) for x in (operands.hidden, operands.weight, operands.bias)]
     place = hidden.device.type

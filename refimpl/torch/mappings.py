@@ -81,7 +81,7 @@ def apply(name: str, x: torch.Tensor, group: Group, private: bool = False) -> to
     ``private`` promises that nothing else uses what is all-reduced, in either pass. It is then
     summed in place.
     """
-    ranks = groups.size_of(group)
+    ranks = groups.world_size(group)
     if not calling.plain("x", x).ndim and MAPPINGS[name].axis is not None:
         raise InvalidArgumentError("x needs at least one axis, but is a scalar")
     if ranks == 1:

@@ -44,7 +44,7 @@ def sum_gradients(module: Module, group: Group) -> Module:
         raise InvalidArgumentError(
             f"module must be a torch.nn.Module that is called, not {type(module).__name__}"
         )
-    if groups.size_of(group) > 1:
+    if groups.world_size(group) > 1:
         _summed_over.add(group)
     for each in module.modules():
         if isinstance(each, ShardedModule) or not any(x._parameters for x in _holders(each)):

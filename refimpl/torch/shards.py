@@ -38,7 +38,7 @@ class Split(NamedTuple):
 
     def join(self, shard: torch.Tensor, group: Group) -> torch.Tensor:
         """Gather the whole on every rank. Its gradient is the shard of the whole one's."""
-        ranks = groups.size_of(group)
+        ranks = groups.world_size(group)
         widths = [self.widths(rank, ranks) for rank in range(ranks)]
         last, widest = shard.movedim(self.axis, -1), sum(widths[0])
         if len(self.sections) == 1 and widths[-1] == widths[0]:
