@@ -84,16 +84,13 @@ def subjects(case: BenchCase, chosen: Sequence[str]) -> Iterator[tuple[str, Step
     yield EACH_TOKEN, _through_autograd(_ours_for_each_token)
     yield ONE_CALL, functools.partial(refimpl.torch.linear_cross_entropy_and_grad, reduction="mean")
     yield INTO_FLOAT32, _in_one_call(case, True, None)
-    for share in (4, 8, 16, 32, 64):
-        # No workspace may be smaller than 8 columns of the logits.
-        workspace = max(case.nbytes // share, 8 * case.nbytes // min(case.rows, case.width))
-        size = f"workspace of 1/{share} of the logits"
-        if share in (4, 16, 64):  # These take four products, whose time changes little with it.
-            loss = functools.partial(_ours, workspace_bytes=workspace)
-            yield f"{OURS}, {size}", _through_autograd(loss)
+    for share in (4, 16, 64):
+        loss = functools.partial(_ours, workspace_bytes=_workspace_bytes(case, share))
+        yield f"{OURS}, workspace of 1/{share} of the logits", _through_autograd(loss)
+    for share in (4, 8, 16, 32, 64):  # Among these are the sizes of Liger's chunks.
         yield (
-            f"{OURS}, into a weight_grad of its type, {size}",
-            _in_one_call(case, False, workspace),
+            f"{OURS}, into a weight_grad of its type, workspace of 1/{share} of the logits",
+            _in_one_call(case, False, _workspace_bytes(case, share)),
         )
     for peer in chosen:
         for setting, theirs in _settings_of(peer).items():
@@ -129,6 +126,11 @@ def _through_autograd(loss_of: peers.Loss) -> Step:
         return loss.detach(), *torch.autograd.grad(loss, (hidden, weight))
 
     return step
+
+
+def _workspace_bytes(case: BenchCase, share: int) -> int:
+    # No workspace may be smaller than 8 columns of the logits.
+    return max(case.nbytes // share, 8 * case.nbytes // min(case.rows, case.width))
 
 
 def _in_one_call(case: BenchCase, wide: bool, workspace: int | None) -> Step:

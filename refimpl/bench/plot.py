@@ -29,14 +29,18 @@ _BLUE, _DARK, _LIGHT = "#1f6feb", "#6e7781", "#c2c8cf"
 
 
 def draw(results: Results, path: Path) -> None:
-    """Save the race through autograd or, if there was none, the operators beside the copy."""
+    """Save the race through autograd or, if there was none, the operators beside the copy.
+
+    If any case has a peer, those that have none are left out.
+    """
     cases = results.by_case()
     raced = {case: found for case, found in cases.items() if OURS in found}
     raced = {case: found for case, found in raced.items() if any(map(is_peer, found))} or raced
     rungs = dict.fromkeys(m.subject for m in results.measurements if m.subject.startswith(RUNG))
     panels, subjects = (raced, (OURS, *PEERS)) if raced else (cases, (COPY, *rungs, *PASSES))
-    heads = (name for found in panels.values() for name in found if name != PRODUCTS)
-    libraries = dict.fromkeys(map(_library, heads))
+    libraries = dict.fromkeys(
+        _library(name) for found in panels.values() for name in found if name != PRODUCTS
+    )
     markers = dict(zip(libraries, itertools.cycle("osD^vP*X"), strict=False))
     height = 3.2 if any(PRODUCTS in found for found in panels.values()) else 2.0
     across = 1 if len(panels) < 2 else 2
