@@ -162,7 +162,7 @@ print(f"a thread for each of {case.rows} rows fills {case.rows / 32 / places:.0%
 #    l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum \
 #    refimpl bench --ladder
 #
-# On an H200, with the long rows, it prints this for the first:
+# On an H200, with the long rows, it prints a table like this for each:
 #
 # .. code-block:: text
 #
