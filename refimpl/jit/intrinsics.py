@@ -47,11 +47,13 @@ class Builder:
         kind = self.ir.FunctionType(result, [argument.type for argument in arguments])
         return self.asm(kind, text, constraints, arguments, side_effect="memory" in constraints)
 
-    def math(self, on_gpu: str, on_cpu: str, *arguments: Any) -> Any:
-        """Call a function of CUDA's libdevice, or of LLVM."""
-        name = f"llvm.{on_cpu}.{self.acc_t.intrinsic_name}"
+    def math(self, on_gpu: str, on_cpu: str | None, *arguments: Any) -> Any:
+        """Call a function of CUDA's libdevice, or of LLVM. Without LLVM's name, call C's."""
+        name = f"{on_gpu}{'f' * (self.acc_t == self.f32)}"
         if self.on_gpu:
-            name = f"__nv_{on_gpu}{'f' * (self.acc_t == self.f32)}"
+            name = f"__nv_{name}"
+        elif on_cpu:
+            name = f"llvm.{on_cpu}.{self.acc_t.intrinsic_name}"
         kind = self.ir.FunctionType(self.acc_t, [self.acc_t] * len(arguments))
         function = self.module.globals.get(name) or self.ir.Function(self.module, kind, name)
         return self.call(function, arguments)
@@ -145,6 +147,12 @@ def exp2(b: Builder, x: acc_t) -> acc_t:
 def log(b: Builder, x: acc_t) -> acc_t:
     """Return the natural logarithm."""
     return b.math("log", "log", x)
+
+
+@Intrinsic
+def log1p(b: Builder, x: acc_t) -> acc_t:
+    """Return ``log(1 + x)``, without rounding the sum."""
+    return b.math("log1p", None, x)
 
 
 @Intrinsic

@@ -37,7 +37,7 @@ def ptx_of(kernel, dtype, capability=HOPPER, strided=False, flags=None, **loss_f
 )
 def test_the_forward_pass_has_four_wide_loads_in_flight(kernel, dtype):
     ptx = ptx_of(kernel, dtype)
-    first_use = ptx.index("ex2.approx")
+    first_use = ptx.index("ex2.approx", ptx.index(WIDE_LOAD))
     assert ptx[:first_use].count(WIDE_LOAD) == 4
     assert "shfl.sync.bfly" in ptx
 

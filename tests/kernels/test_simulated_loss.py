@@ -53,7 +53,7 @@ def test_short_rows_at_every_alignment(gpu, dtype):
 
 @pytest.mark.parametrize(
     ("threads", "blocks"),
-    [(8, 1), (64, 1), (8, 4), pytest.param(64, 2, marks=pytest.mark.exhaustive)],
+    [(4, 1), (64, 1), (8, 4), pytest.param(64, 2, marks=pytest.mark.exhaustive)],
 )
 def test_each_way_of_sharing_a_row(gpu, share_rows, threads, blocks):
     share_rows(threads, blocks)
@@ -85,10 +85,16 @@ def test_a_gpu_without_clusters_or_staging_reads_the_row_twice():
         check_between_guards(old, logits, labels, None, offset=3, gap=0)
 
 
-def test_a_bad_label_is_reported(gpu):
-    ops.cross_entropy(gpu.array(np.ones((2, 9), np.float32)), gpu.array([3, 9]))
-    with pytest.raises(InvalidArgumentError, match="row 1 has label 9"):
+@pytest.mark.parametrize("call", [ops.cross_entropy, ops.cross_entropy_and_grad])
+@pytest.mark.parametrize(("width", "label"), [(9, 9), (9, -(2**63)), (9, 2**63 - 1), (0, 0)])
+def test_a_bad_label_is_reported_and_reads_nothing_outside_its_row(gpu, call, width, label):
+    buffer, loaded = gpu.array(np.ones((3, 16), np.float32)), set()
+    gpu.on_load = lambda address, nbytes: loaded.update(range(address, address + nbytes, 4))
+    call(buffer[:2, :width], gpu.array([-100, label]))
+    with pytest.raises(InvalidArgumentError, match=f"row 1 has label {label},"):
         gpu.synchronize()
+    read = [at for at in range(buffer.size) if buffer.address + 4 * at in loaded]
+    assert read == [*range(16, 16 + width)]
 
 
 def test_shards_are_merged(gpu):

@@ -153,6 +153,7 @@ def _cluster_wait() -> None:
 _SIMULATED: dict[Any, Callable[..., Any]] = {
     intrinsics.exp2: lambda x: np.exp2(current.acc_t(x)),
     intrinsics.log: lambda x: np.log(current.acc_t(x)),
+    intrinsics.log1p: lambda x: np.log1p(current.acc_t(x)),
     intrinsics.tanh: lambda x: np.tanh(current.acc_t(x)),
     intrinsics.fmax: np.fmax,
     intrinsics.fma: _fma,

@@ -67,6 +67,7 @@ from refimpl.kernels.cross_entropy.online_softmax import (
     online_update,
     save_row,
     scale,
+    value_of,
     values_of,
 )
 from refimpl.kernels.cross_entropy.options import (
@@ -199,12 +200,13 @@ def forward_backward_kernel(
 def forward_row(
     shard: LogitsShard, row: int, label: int, tile: Tile, params: LossParams, out: ForwardOutputs
 ) -> GradCoeffs:
-    # Loaded before the reduction's barriers: after them the gradient may overwrite the logits.
-    target_logit = load_target_logit(shard, row, label, params)
+    # The label's logit is loaded before the barriers: after them the gradient may overwrite it.
+    # A bad label loads column 0, since behind a branch the thread would wait for the load here.
+    target = tile.data[(label if 0 <= label < shard.valid_cols else 0) * tile.stride]
     if STAGED:
         stage(tile)
     stats = block_reduce(thread_reduce(tile, 0, label, params), params)
-    loss, coeffs = loss_and_coeffs(stats, target_logit, label, shard.valid_cols, params)
+    loss, coeffs = loss_and_coeffs(stats, value_of(target, params), label, shard.valid_cols, params)
     if is_row_leader():
         check_label(row, label, shard.valid_cols, params, out.fault)
         save_row(out, row, loss, coeffs)
@@ -215,6 +217,8 @@ def forward_row(
 def thread_reduce(tile: Tile, vocab_start: int, label: int, params: LossParams) -> SoftmaxStats:
     """Run online softmax over this thread's columns, but for the label's."""
     stats, skipped = empty_stats(), vector_of(tile, label - vocab_start)
+    if not STAGED:  # The loop's loads would push the label's vector out of the cache.
+        stats = reduce_edges(stats, tile, skipped, vocab_start, label, params)
     a = cuda.threadIdx.x
     while a < tile.vectors:
         b, c, d, following = next_vectors(tile, a)
@@ -231,10 +235,18 @@ def thread_reduce(tile: Tile, vocab_start: int, label: int, params: LossParams) 
         else:
             stats = reduce_vector(stats, loaded[0], tile, a, skipped, vocab_start, params)
         a = following
+    if STAGED:  # Here the loop reads only shared memory, and this order is the faster.
+        stats = reduce_edges(stats, tile, skipped, vocab_start, label, params)
+    return stats
 
-    # The label's vector goes one by one, like the edges. So only here is each column tested.
+
+@device_function
+def reduce_edges(
+    stats: SoftmaxStats, tile: Tile, skipped: int, vocab_start: int, label: int, params: LossParams
+) -> SoftmaxStats:
+    """Take the edges and the label's vector one by one. Only here is each column tested."""
     edge = cuda.threadIdx.x
-    while edge < tile.edges + (VEC_SIZE if skipped >= 0 else 0):
+    while edge < to_int32(tile.edges + (VEC_SIZE if skipped >= 0 else 0)):
         in_skipped = vector_col(tile, skipped) + edge - tile.edges
         col = edge_col(tile, edge) if edge < tile.edges else in_skipped
         if not SKIP_LABEL or vocab_start + col != label:
@@ -378,8 +390,8 @@ def vector_col(tile: Tile, vector: int) -> int:
 @device_function
 def vector_of(tile: Tile, col: int) -> int:
     """Return the tile's vector that has the label's column, or -1."""
-    is_mine = SKIP_LABEL and tile.first_col <= col < vector_col(tile, tile.vectors)
-    return to_int32((col - tile.first_col) // VEC_SIZE if is_mine else -1)
+    vector = ((col - tile.first_col) & -VEC_SIZE) // VEC_SIZE  # An exact division is one shift.
+    return to_int32(vector if SKIP_LABEL and 0 <= vector < tile.vectors else -1)
 
 
 @device_function

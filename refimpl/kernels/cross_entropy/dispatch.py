@@ -96,8 +96,8 @@ class ShardKernels:
         self.options, self.objective, self.ranks = options, objective, ranks
         self._on_gpu = runs_cuda_kernels(self.device)
         #: Whether :meth:`forward` applies; and :meth:`forward_backward`, whose sums have an order
-        #: of their own.
-        self.can_fuse = ranks == 1 and objective.kind == "labels"
+        #: of their own. Both read a row's first column, so it must have one.
+        self.can_fuse = ranks == 1 and objective.kind == "labels" and logits.shape[-1] > 0
         self.can_fuse_both = self.can_fuse and not objective.batch_invariant
         # Strided columns are summed in another order.
         describe = adjacent_rows if objective.batch_invariant else rows_of

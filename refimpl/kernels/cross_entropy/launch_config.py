@@ -61,12 +61,12 @@ def forward(gpu: Gpu, rows: int, vectors: int, can_stage: bool, widest: int = 25
     # Halving the longest rows shortens the end of the launch, when only a few blocks still run.
     halves = min(2, _largest_cluster(gpu)) if vectors > 20_000 else 1
     blocks = max(_blocks_to_fill(gpu, rows, vectors), halves)
-    # A thread's share of the merge is paid once, so it pays to give each some 32 vectors. Where
+    # A thread's share of the merge is paid once, so it pays to give each 32 vectors or more. Where
     # blocks are few, it takes more threads to keep enough loads in flight.
     if rows * blocks < 4 * gpu.multiprocessors:
         threads = power_of_two(vectors // blocks // 16, 8, 512)
     else:
-        threads = power_of_two(vectors // blocks // 32, 8, widest)
+        threads = power_of_two(vectors // blocks // 64 + 1, 8 if vectors > 64 else 4, widest)
     return lay_out(rows, vectors, threads, blocks, clustered=True)
 
 

@@ -17,7 +17,7 @@ import math
 from typing import NamedTuple
 
 from refimpl.device.faults import BAD_LABEL
-from refimpl.jit.intrinsics import Vector, exp2, fmax, item, log, replace, select, tanh
+from refimpl.jit.intrinsics import Vector, exp2, fmax, item, log1p, replace, select, tanh
 from refimpl.jit.template import LOWEST, Pointer, acc_t, device_function, scalar_t
 from refimpl.kernels.cross_entropy.log_ratio import excess, excess_over_x, is_near, log_ratio
 from refimpl.kernels.cross_entropy.options import (
@@ -365,7 +365,7 @@ def loss_and_coeffs(
     if not 0 <= label < classes:
         return constant_row(math.nan)
     others, label_exp, log_sum_exp = add_label(stats, target_logit, params)
-    row_max, sum_exp = others.row_max, others.sum_exp + label_exp
+    row_max, share = others.row_max, acc_t(1) / (others.sum_exp + label_exp)
 
     # 1. The target distribution has `on` on the label. Each other class has `off`, `rest` in all.
     on, off, rest = class_weight(label, params), acc_t(0), acc_t(0)
@@ -386,8 +386,8 @@ def loss_and_coeffs(
         loss, rest = loss + z_loss, rest + pull
 
     # 4. The gradient in z is (on + rest) * p - target. At the label, 1 - p is the others' share.
-    at_label = (rest * label_exp - on * others.sum_exp) / sum_exp * softcap_grad(target_logit)
-    coeffs = plain_coeffs(row_max, (on + rest) / sum_exp, off, at_label)
+    at_label = (rest * label_exp - on * others.sum_exp) * share * softcap_grad(target_logit)
+    coeffs = plain_coeffs(row_max, (on + rest) * share, off, at_label)
     return loss, scale(coeffs, params.logit_scale)
 
 
@@ -398,11 +398,7 @@ def add_label(
     """Return the statistics against the whole row's maximum, the label's exp, and log(sum_exp)."""
     others = rescale(stats, fmax(stats.row_max, target_logit), stats.other_max, params)
     label_exp = exp_below(target_logit, others.row_max, params)
-    # This is log1p(small), as Kahan wrote it: the last factor undoes the rounding of 1 + small.
-    small = others.sum_exp + (label_exp - acc_t(1))
-    rounded = acc_t(1) + small
-    log_sum_exp = small if rounded == acc_t(1) else log(rounded) * (small / (rounded - acc_t(1)))
-    return others, label_exp, log_sum_exp
+    return others, label_exp, log1p(others.sum_exp + (label_exp - acc_t(1)))
 
 
 @device_function
