@@ -6,6 +6,7 @@ as it was. The process group and the operators both build on these. The calls th
 sends and recvs are in ``transfers.py``.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,10 @@ class Signature(NamedTuple):
     received: tuple[int, ...] = ()
 
 
+# A training loop makes the same few calls, and looking one up is quicker than making it.
+_signature = functools.lru_cache(maxsize=1024)(Signature)
+
+
 class Call(NamedTuple):
     """One checked call. ``run`` issues it on a comm context and a stream."""
 
@@ -56,7 +61,7 @@ def all_reduce(members: Members, out: Tensor, x: Tensor, op: str) -> Call:
         checks.same_shape(checks.target("out", out, members.device, x), x)
     vendor_op = checks.reduction(op, x)
     return Call(
-        Signature("all_reduce", x.size, x.dtype, x.shape, op),
+        _signature("all_reduce", x.size, x.dtype, x.shape, op),
         (x,),
         (out,),
         lambda comm, stream: comm.all_reduce(out, x, vendor_op, stream),
@@ -72,7 +77,7 @@ def reduce(members: Members, out: Tensor | None, x: Tensor, op: str, root: int) 
     result = out if members.rank == root else None
     vendor_op = checks.reduction(op, x)
     return Call(
-        Signature("reduce", x.size, x.dtype, x.shape, op, root),
+        _signature("reduce", x.size, x.dtype, x.shape, op, root),
         (x,),
         () if result is None else (result,),
         lambda comm, stream: comm.reduce(result, x, vendor_op, root, stream),
@@ -87,7 +92,7 @@ def reduce_scatter(members: Members, out: Tensor, x: Tensor, op: str) -> Call:
     checks.apart(x, out, members.rank * out.nbytes)
     vendor_op = checks.reduction(op, x)
     return Call(
-        Signature("reduce_scatter", x.size, x.dtype, x.shape, op),
+        _signature("reduce_scatter", x.size, x.dtype, x.shape, op),
         (x,),
         (out,),
         lambda comm, stream: comm.reduce_scatter(out, x, vendor_op, stream),
@@ -110,7 +115,7 @@ def all_gather(
     checks.holds_blocks("out", whole, mine, members.size)
     checks.apart(out, mine, members.rank * mine.nbytes)
     return Call(
-        Signature("all_gather", mine.size, x.dtype, mine.shape),
+        _signature("all_gather", mine.size, x.dtype, mine.shape),
         (mine,),
         (out,),
         lambda comm, stream: comm.all_gather(out, mine, stream),
@@ -127,7 +132,7 @@ def broadcast(members: Members, out: Tensor, x: Tensor | None, root: int) -> Cal
         checks.same_shape(out, checks.source("x", x, members.device, out))
     given = x if members.rank == root else None
     return Call(
-        Signature("broadcast", out.size, out.dtype, out.shape, rank=root),
+        _signature("broadcast", out.size, out.dtype, out.shape, rank=root),
         () if given is None else (given,),
         (out,),
         lambda comm, stream: comm.broadcast(out, given, root, stream),

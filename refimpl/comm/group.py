@@ -376,7 +376,7 @@ class ProcessGroup:
     def context(self) -> CommContext:
         """Return the group's comm context, connecting on first use."""
         self.check_open()
-        return self._connect(self.members)
+        return self.world.manager.create(self.members.key, self.ranks)
 
     def connect(self, ring_exchange: bool = False) -> None:
         """Connect now. With ``ring_exchange``, connect the pairs with both neighbours too.
@@ -389,7 +389,8 @@ class ProcessGroup:
             neighbours = {(self.rank + step) % self.size for step in (-1, 1)} - {self.rank}
             # Connecting waits for the peer. In order of rank, no cycle of waits can form.
             for peer in sorted(neighbours):
-                context = self._connect(self._pair(peer))
+                pair = self._pair(peer)
+                context = self.world.manager.create(pair.key, pair.ranks)
                 if not context.sequence:
                     _warm_up(context)
 
@@ -444,7 +445,8 @@ class ProcessGroup:
             )
         task = Task(self.world, call.signature.name)
         if self._batch is None or self._open_batch() is None:
-            context = self._connect(pair or self.members)
+            members = pair or self.members
+            context = self.world.manager.create(members.key, members.ranks)
             enqueue_ordered(context, (call,), (task,), sync_op, use_calc_stream)
         else:
             self._batch.add(call, task, sync_op, use_calc_stream)
@@ -464,9 +466,6 @@ class ProcessGroup:
             return make(self.members, tensor, peer, offset, numel), None
         pair = self._pair(peer)
         return make(pair, tensor, 1 - pair.rank, offset, numel), pair
-
-    def _connect(self, members: Members) -> CommContext:
-        return self.world.manager.create(members.key, members.ranks)
 
     def _pair(self, peer: int) -> Members:
         peer = transfers.other_rank(self.members, peer)

@@ -181,7 +181,10 @@ class CudaStream(Stream):
         for tensor in writes:
             if tensor.storage.write_log is not None:
                 tensor.log_write(name)
-        return self._submit(work, (*reads, *writes)) or self.record()
+        done = self._submit(work, (*reads, *writes))
+        if done is None:
+            self._record(done := CudaEvent(device, self._handles, False))
+        return done
 
     def _submit(self, work: Callable[[], object], tensors: Sequence[Tensor]) -> Event | None:
         """Call ``work``. If its tensors must be held, return the event that ends the hold."""
