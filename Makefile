@@ -34,9 +34,15 @@ test-examples: .venv/dev
 	$(BIN)/pytest -n 2 -m "exhaustive and not gpu and not mpi" -k "examples or no_cuda or tiny" \
 		tests/test_docs.py tests/course/test_lessons.py tests/torch/test_gpt2.py
 
+# Starting ranks is most of the time. The tests that start their own go last, since each would end
+# the shared ones. They use no gate (tests/comm/gate.py), so CUDA's usual 8 queues are enough. The
+# shared ones take their files in order, so that PyTorch's many streams come after the gates.
 test-gpu: .venv/dev
 	$(BIN)/pytest -n auto --maxprocesses 8 -m "($(TIER)) and gpu and not gpu_ranks"
-	$(BIN)/pytest -n $(RANK_WORKERS) --dist loadfile -m "($(TIER)) and gpu_ranks"
+	$(BIN)/pytest -n $(RANK_WORKERS) --dist loadfile --no-loadscope-reorder \
+		-m "($(TIER)) and gpu_ranks and not own_ranks"
+	CUDA_DEVICE_MAX_CONNECTIONS=8 \
+		$(BIN)/pytest -n $(RANK_WORKERS) --dist loadfile -m "($(TIER)) and own_ranks"
 
 # The next four have an environment each, in .venv/NAME. The oldest packages have no wheels for a
 # Python after 3.12, and the newest NumPy has none for 3.11.

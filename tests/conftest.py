@@ -34,6 +34,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu_ranks")
             if item.callspec.params.get("nranks", 2) != 2 or item.get_closest_marker("more_ranks"):
                 item.add_marker("exhaustive")
+        if item.get_closest_marker("gpu_ranks") and not _shares_ranks(item):
+            item.add_marker("own_ranks")
+
+
+def _shares_ranks(item):
+    if "two_ranks" in item.fixturenames:
+        return item.callspec.params["two_ranks"].startswith("refimpl")
+    return "run" in item.fixturenames
 
 
 def pytest_collection_finish():
@@ -81,7 +89,7 @@ def run(backend, _ranks):
 @pytest.fixture(autouse=True)
 def _room_on_the_gpu(request, _ranks):
     """End the ranks that stay up, before a GPU test that starts its own."""
-    if request.node.get_closest_marker("gpu_ranks") and "run" not in request.fixturenames:
+    if request.node.get_closest_marker("own_ranks"):
         for ranks in _ranks.values():
             ranks.close()
 

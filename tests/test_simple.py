@@ -36,8 +36,8 @@ def solve(run, logits, labels, upstream, cuts, **options):
     return losses[0], np.hstack(grads)
 
 
-@pytest.mark.parametrize(
-    "cuts", [(0, 700), (0, 1, 700), (0, 300, 300, 700), (0, 0, 20, 333, 700)], ids=str
+@pytest.mark.parametrize(  # The most ranks first: the last two sets stay up for the other tests.
+    "cuts", [(0, 0, 20, 333, 700), (0, 300, 300, 700), (0, 1, 700), (0, 700)], ids=str
 )
 def test_uneven_empty_and_masked_shards(run, cuts):
     logits, _, upstream = random_problem((5, 700))

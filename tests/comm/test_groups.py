@@ -74,15 +74,7 @@ def test_communicators_are_made_on_first_use_and_kept(run):
     assert run(apply, 3, body, per_rank(3, 2)) == [[[], own, ["", *own], []] for own in pairs]
 
 
-def test_eager_connect_makes_the_groups_communicator(run):
-    def body(world):
-        with world.new_group([0, 1], eager_connect=True) as group:
-            return keys_of(group)
-
-    assert run(body, 2) == [[""], [""]]
-
-
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("size", [3, 1])
 def test_after_a_ring_exchange_every_rank_can_begin_by_sending(run, size):
     def body(world, x):
         with world.new_group(range(size), ring_exchange=True) as group:
@@ -98,6 +90,14 @@ def test_after_a_ring_exchange_every_rank_can_begin_by_sending(run, size):
 
     xs = per_rank(size, 4)
     assert_results(run(apply, size, body, xs), [xs[rank - 1] for rank in range(size)], xs)
+
+
+def test_eager_connect_makes_the_groups_communicator(run):
+    def body(world):
+        with world.new_group([0, 1], eager_connect=True) as group:
+            return keys_of(group)
+
+    assert run(body, 2) == [[""], [""]]
 
 
 def test_the_group_and_each_pair_count_their_own_calls(run):
