@@ -49,15 +49,10 @@ Jobs = Iterator[tuple[str, Callable[[], Measurement | list[Measurement]]]]
 MAX_WIDTH = 1 << 24
 #: The memory that the hungriest peer needs, and the rest of the machine, in sizes of the logits.
 _ROOM = 12
-_LIBRARIES: tuple[str, ...] = (
-    "numba",
-    "numba-cuda",
-    "torch",
-    "triton",
-    "liger-kernel",
-    "megatron-core",
-)
-_LIBRARIES += ("cut-cross-entropy", "fla-core", "trl", "verl")
+_LIBRARIES = (
+    "numba", "numba-cuda", "torch", "triton", "liger-kernel", "megatron-core", "cut-cross-entropy",
+    "fla-core", "trl", "verl",
+)  # fmt: skip
 
 
 def usual_case(device: DeviceContext, op: str = LOSS) -> BenchCase:

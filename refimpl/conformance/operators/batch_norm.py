@@ -61,7 +61,7 @@ class Normalisations(OperatorRecipe):
     }
 
     def build(self, context: TrialContext) -> Trial:
-        sizes = self._sizes(context.ranks)
+        sizes = self._heights(self.uneven, context.ranks)
         more = f", batches of {sizes}" * (len(set(sizes)) > 1) + ", large means" * self.large_mean
         more += f", a {self.special} channel" * bool(self.special)
         more += f", momentum {self.momentum}" * (self.momentum != 0.9)
@@ -82,9 +82,6 @@ class Normalisations(OperatorRecipe):
         yield self
         yield replace(self, special="", large_mean=False)  # There, wide bounds fit many mistakes.
 
-    def _sizes(self, ranks: int) -> list[int]:
-        return [max(0, self.shape[0] + self.uneven[r % len(self.uneven)]) for r in range(ranks)]
-
     def _draw(self, trial: Trial) -> _Problem:
         random, channels, real = trial.random, self.shape[1], dtypes.compute_dtype(trial.dtype)
         column = (channels, *[1] * (len(self.shape) - 2))
@@ -94,7 +91,7 @@ class Normalisations(OperatorRecipe):
             digits = ml_dtypes.finfo(trial.dtype).nmant
             centre *= 2.0 ** min(np.finfo(real).nmant // 2 + 2, digits - 1)
         xs, upstreams = [], []
-        for size in self._sizes(trial.ranks):
+        for size in self._heights(self.uneven, trial.ranks):
             shape = (size, *self.shape[1:])
             z = random.normal(size=shape) + random.normal(size=column)
             x = spread * (z + centre)

@@ -69,6 +69,9 @@ class OperatorRecipe(Recipe):
     def _step(self, trial: Trial, turn: int) -> OperatorStep:
         raise NotImplementedError
 
+    def _heights(self, uneven: tuple[int, ...], ranks: int) -> list[int]:
+        return [max(0, self.shape[0] + uneven[rank % len(uneven)]) for rank in range(ranks)]
+
     def _trial(self, brief: str, more: str, context: TrialContext, **layouts: str) -> Trial:
         title = brief + more + describe_layouts(**layouts) + describe_values(self.values)
         title += f", called {self.calls} times" * (self.calls > 1)
@@ -171,7 +174,7 @@ class Lookups(OperatorRecipe):
     }
 
     def build(self, context: TrialContext) -> Trial:
-        heights = self._heights(context.ranks)
+        heights = self._heights(self.uneven, context.ranks)
         more = f", rows {heights}" * (len(set(heights)) > 1)
         more += f", {self.ids_type} ids of shape {list(self.positions)}" * bool(self.positions)
         more += f" with {self.distinct} distinct" * bool(self.distinct)
@@ -192,9 +195,6 @@ class Lookups(OperatorRecipe):
         yield self  # More rows would spread the ids out.
         yield replace(self, values=plain, constant=False, positions=(), distinct=0)
 
-    def _heights(self, ranks: int) -> list[int]:
-        return [max(0, self.shape[0] + self.uneven[r % len(self.uneven)]) for r in range(ranks)]
-
     def _ids(self, trial: Trial, starts: Array) -> Array:
         spans = [(a, b - 1) for a, b in itertools.pairwise(starts) if a < b]
         edges = [edge for span in spans for edge in span]
@@ -209,7 +209,7 @@ class Lookups(OperatorRecipe):
         return trial.random.permutation(ids).reshape(self.positions)
 
     def _step(self, trial: Trial, turn: int) -> OperatorStep:
-        heights, width = self._heights(trial.ranks), self.shape[1]
+        heights, width = self._heights(self.uneven, trial.ranks), self.shape[1]
         starts = np.cumsum([0, *heights])
         (ids,) = fitted([self._ids(trial, starts)], self.ids_layout)
         drawn = trial.draw(self.values, (max(heights), width))

@@ -6,8 +6,9 @@ import numpy as np
 
 from refimpl import spec
 from refimpl.conformance.loss.bounds.reference import Reference
-from refimpl.conformance.loss.bounds.softmax import Allowance, Softmax, row_sum
+from refimpl.conformance.loss.bounds.softmax import Allowance, Softmax
 from refimpl.conformance.loss.problem import Problem
+from refimpl.conformance.loss.steps import row_sum
 from refimpl.conformance.rounding import half_ulp, summation_error
 from refimpl.dtypes import Array
 

@@ -9,8 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from refimpl.conformance.loss.bounds.softmax import Allowance, Softmax, row_sum
+from refimpl.conformance.loss.bounds.softmax import Allowance, Softmax
 from refimpl.conformance.loss.problem import Problem
+from refimpl.conformance.loss.steps import row_sum
 from refimpl.conformance.rounding import half_ulp, summation_error
 from refimpl.dtypes import Array
 

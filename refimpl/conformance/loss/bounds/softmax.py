@@ -9,6 +9,7 @@ import numpy as np
 
 from refimpl import dtypes
 from refimpl.conformance.loss.problem import Problem
+from refimpl.conformance.loss.steps import row_sum
 from refimpl.conformance.rounding import half_ulp, summation_error
 from refimpl.dtypes import Array
 
@@ -36,11 +37,6 @@ class Allowance(enum.IntEnum):
     MEAN_LOGIT = 5
     #: The logits after the scale and the soft cap.
     LOGITS = 6
-
-
-def row_sum(values: Array) -> Array:
-    """Sum each row, keeping the axis."""
-    return np.asarray(values.sum(axis=1, keepdims=True))
 
 
 class Softmax:
