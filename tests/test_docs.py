@@ -121,11 +121,9 @@ def stored(name):
 PERFORMANCE = (ROOT / "docs/performance.md").read_text()
 
 
-@pytest.mark.parametrize("name", ["gpu", "gpu-host", "gpu-losses"])
+@pytest.mark.parametrize("name", ["gpu", "gpu-losses"])
 def test_the_performance_page_quotes_the_stored_losses(name):
-    for case, found in stored(name).by_case().items():
-        if name == "gpu" and (case.rows, case.width) in targets.EXTREME_SHAPES:
-            continue  # The page has them from gpu-host.
+    for found in stored(name).by_case().values():
         copy = found[results.COPY].device_seconds
         passes = (found[each].device_seconds / copy for each in targets.PASSES if each in found)
         assert " | ".join(f"{x:.3f}" for x in (1e3 * copy, *passes)) in PERFORMANCE
@@ -135,7 +133,7 @@ def test_the_performance_page_quotes_the_stored_losses(name):
 
 
 def test_the_performance_page_quotes_the_stored_host_times():
-    for seconds in stored("gpu-host").host_seconds.values():
+    for seconds in stored("gpu").host_seconds.values():
         assert f"| {1e6 * seconds:.0f} |" in PERFORMANCE
     mappings = [f"{1e6 * seconds:.0f}" for seconds in stored("gpu-layers").host_seconds.values()]
     for ours, theirs in zip(mappings[::2], mappings[1::2], strict=True):
