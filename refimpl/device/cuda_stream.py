@@ -182,7 +182,7 @@ class CudaStream(Stream):
             if tensor.storage.write_log is not None:
                 tensor.log_write(name)
         done = self._submit(work, (*reads, *writes))
-        if done is None:
+        if done is None:  # As `record`, less two calls on every collective's host path.
             self._record(done := CudaEvent(device, self._handles, False))
         return done
 

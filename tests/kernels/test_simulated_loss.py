@@ -53,7 +53,7 @@ def test_short_rows_at_every_alignment(gpu, dtype):
 
 @pytest.mark.parametrize(
     ("threads", "blocks"),
-    [(4, 1), (64, 1), (8, 4), pytest.param(64, 2, marks=pytest.mark.exhaustive)],
+    [(4, 1), (8, 1), (64, 1), (8, 4), pytest.param(64, 2, marks=pytest.mark.exhaustive)],
 )
 def test_each_way_of_sharing_a_row(gpu, share_rows, threads, blocks):
     share_rows(threads, blocks)

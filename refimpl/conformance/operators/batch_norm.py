@@ -61,7 +61,7 @@ class Normalisations(OperatorRecipe):
     }
 
     def build(self, context: TrialContext) -> Trial:
-        sizes = self._heights(self.uneven, context.ranks)
+        sizes = self._split_sizes(self.uneven, context.ranks)
         more = f", batches of {sizes}" * (len(set(sizes)) > 1) + ", large means" * self.large_mean
         more += f", a {self.special} channel" * bool(self.special)
         more += f", momentum {self.momentum}" * (self.momentum != 0.9)
@@ -91,7 +91,7 @@ class Normalisations(OperatorRecipe):
             digits = ml_dtypes.finfo(trial.dtype).nmant
             centre *= 2.0 ** min(np.finfo(real).nmant // 2 + 2, digits - 1)
         xs, upstreams = [], []
-        for size in self._heights(self.uneven, trial.ranks):
+        for size in self._split_sizes(self.uneven, trial.ranks):
             shape = (size, *self.shape[1:])
             z = random.normal(size=shape) + random.normal(size=column)
             x = spread * (z + centre)

@@ -69,7 +69,8 @@ class OperatorRecipe(Recipe):
     def _step(self, trial: Trial, turn: int) -> OperatorStep:
         raise NotImplementedError
 
-    def _heights(self, uneven: tuple[int, ...], ranks: int) -> list[int]:
+    def _split_sizes(self, uneven: tuple[int, ...], ranks: int) -> list[int]:
+        """Return each rank's size along axis 0: its rows of a table, or its batch."""
         return [max(0, self.shape[0] + uneven[rank % len(uneven)]) for rank in range(ranks)]
 
     def _trial(self, brief: str, more: str, context: TrialContext, **layouts: str) -> Trial:
@@ -174,7 +175,7 @@ class Lookups(OperatorRecipe):
     }
 
     def build(self, context: TrialContext) -> Trial:
-        heights = self._heights(self.uneven, context.ranks)
+        heights = self._split_sizes(self.uneven, context.ranks)
         more = f", rows {heights}" * (len(set(heights)) > 1)
         more += f", {self.ids_type} ids of shape {list(self.positions)}" * bool(self.positions)
         more += f" with {self.distinct} distinct" * bool(self.distinct)
@@ -209,7 +210,7 @@ class Lookups(OperatorRecipe):
         return trial.random.permutation(ids).reshape(self.positions)
 
     def _step(self, trial: Trial, turn: int) -> OperatorStep:
-        heights, width = self._heights(self.uneven, trial.ranks), self.shape[1]
+        heights, width = self._split_sizes(self.uneven, trial.ranks), self.shape[1]
         starts = np.cumsum([0, *heights])
         (ids,) = fitted([self._ids(trial, starts)], self.ids_layout)
         drawn = trial.draw(self.values, (max(heights), width))

@@ -200,13 +200,15 @@ def forward_backward_kernel(
 def forward_row(
     shard: LogitsShard, row: int, label: int, tile: Tile, params: LossParams, out: ForwardOutputs
 ) -> GradCoeffs:
-    # The label's logit is loaded before the barriers: after them the gradient may overwrite it.
-    # A bad label loads column 0, since behind a branch the thread would wait for the load here.
-    target = tile.data[(label if 0 <= label < shard.valid_cols else 0) * tile.stride]
+    # The target logit is loaded before the barriers: after them the gradient may overwrite it.
+    # `load_target_logit` has a branch, in which the thread would stall on the load. Here a bad
+    # label loads column 0 instead, and the loop hides the latency.
+    raw_target_logit = tile.data[(label if 0 <= label < shard.valid_cols else 0) * tile.stride]
     if STAGED:
         stage(tile)
     stats = block_reduce(thread_reduce(tile, 0, label, params), params)
-    loss, coeffs = loss_and_coeffs(stats, value_of(target, params), label, shard.valid_cols, params)
+    target_logit = value_of(raw_target_logit, params)
+    loss, coeffs = loss_and_coeffs(stats, target_logit, label, shard.valid_cols, params)
     if is_row_leader():
         check_label(row, label, shard.valid_cols, params, out.fault)
         save_row(out, row, loss, coeffs)
@@ -244,7 +246,10 @@ def thread_reduce(tile: Tile, vocab_start: int, label: int, params: LossParams) 
 def reduce_edges(
     stats: SoftmaxStats, tile: Tile, skipped: int, vocab_start: int, label: int, params: LossParams
 ) -> SoftmaxStats:
-    """Take the edges and the label's vector one by one. Only here is each column tested."""
+    """Run the scalar loop: over the row's unaligned head and tail, and the label's vector.
+
+    Only here is each column compared with the label.
+    """
     edge = cuda.threadIdx.x
     while edge < to_int32(tile.edges + (VEC_SIZE if skipped >= 0 else 0)):
         in_skipped = vector_col(tile, skipped) + edge - tile.edges

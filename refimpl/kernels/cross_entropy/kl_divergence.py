@@ -41,9 +41,9 @@ def merge_kl_kernel(
 @device_function
 def kl_and_coeffs(stats: SoftmaxStats) -> tuple[acc_t, GradCoeffs]:
     """Turn the statistics of a whole row into its divergence, and what its gradient needs."""
-    share, other_share = acc_t(1) / stats.sum_exp, acc_t(1) / stats.other_sum_exp
-    mean_x, bregman = stats.log_ratio_sum * share, stats.bregman_sum * share
-    log_sums = log(stats.other_sum_exp * share)
+    inv_sum_exp, other_inv_sum_exp = acc_t(1) / stats.sum_exp, acc_t(1) / stats.other_sum_exp
+    mean_x, bregman = stats.log_ratio_sum * inv_sum_exp, stats.bregman_sum * inv_sum_exp
+    log_sums = log(stats.other_sum_exp * inv_sum_exp)
     kl = log_sums - mean_x
     if is_near(log_sums) and is_near(kl) and bregman < acc_t(1):
         # F / E - 1 is both `mean_x + bregman` and `log_sums + excess(log_sums)`. That gives the
@@ -56,10 +56,10 @@ def kl_and_coeffs(stats: SoftmaxStats) -> tuple[acc_t, GradCoeffs]:
     # reverse, q * (log q - log p - KL).
     zero = acc_t(0)
     if REVERSE:
-        lost = zero * share * other_share  # NaN if either has no distribution.
-        factors, shift = (lost, zero, zero, -share, zero), mean_x
+        lost = zero * inv_sum_exp * other_inv_sum_exp  # NaN if either has no distribution.
+        factors, shift = (lost, zero, zero, -inv_sum_exp, zero), mean_x
     else:
-        factors, shift = (share, zero, zero, zero, other_share), log_sums
+        factors, shift = (inv_sum_exp, zero, zero, zero, other_inv_sum_exp), log_sums
     return kl, GradCoeffs(stats.row_max, *factors, stats.other_max, shift, stats.sum_exp, zero)
 
 

@@ -365,7 +365,7 @@ def loss_and_coeffs(
     if not 0 <= label < classes:
         return constant_row(math.nan)
     others, label_exp, log_sum_exp = add_label(stats, target_logit, params)
-    row_max, share = others.row_max, acc_t(1) / (others.sum_exp + label_exp)
+    row_max, inv_sum_exp = others.row_max, acc_t(1) / (others.sum_exp + label_exp)
 
     # 1. The target distribution has `on` on the label. Each other class has `off`, `rest` in all.
     on, off, rest = class_weight(label, params), acc_t(0), acc_t(0)
@@ -386,8 +386,8 @@ def loss_and_coeffs(
         loss, rest = loss + z_loss, rest + pull
 
     # 4. The gradient in z is (on + rest) * p - target. At the label, 1 - p is the others' share.
-    at_label = (rest * label_exp - on * others.sum_exp) * share * softcap_grad(target_logit)
-    coeffs = plain_coeffs(row_max, (on + rest) * share, off, at_label)
+    at_label = (rest * label_exp - on * others.sum_exp) * inv_sum_exp * softcap_grad(target_logit)
+    coeffs = plain_coeffs(row_max, (on + rest) * inv_sum_exp, off, at_label)
     return loss, scale(coeffs, params.logit_scale)
 
 

@@ -69,11 +69,10 @@ def merge_token_stats_kernel(
             argmax = int(-fmax(others.argmax, acc_t(-label)) if is_best else -others.argmax)
 
         # These are the coefficients of log_prob. `apply_upstream` adds those of the other two.
-        share, zero = acc_t(1) / sum_exp, acc_t(0)
-        at_label = others.sum_exp * share * softcap_grad(target_logit)
-        coeffs = GradCoeffs(
-            row_max, -share, zero, at_label, share, zero, zero, mean_below, sum_exp, target_logit
-        )
+        inv_sum_exp, zero = acc_t(1) / sum_exp, acc_t(0)
+        at_label = others.sum_exp * inv_sum_exp * softcap_grad(target_logit)
+        factors = -inv_sum_exp, zero, at_label, inv_sum_exp, zero
+        coeffs = GradCoeffs(row_max, *factors, zero, mean_below, sum_exp, target_logit)
     save_row(out, row, log_prob, scale(coeffs, params.logit_scale))
     more.entropy[row], more.logsumexp[row], more.argmax[row] = entropy, logsumexp, argmax
 
